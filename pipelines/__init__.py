@@ -1,0 +1,1 @@
+"""Data: from files to the batch of a step. Imports neither torch nor `orchestrator`."""

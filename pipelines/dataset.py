@@ -1,0 +1,103 @@
+"""The records that a job trains or validates on: which files, and which share of them."""
+
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import astuple, dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Self
+
+import numpy as np
+
+from pipelines.draws import mix, to_uniform
+from pipelines.sources import FORMATS
+from pipelines.sources.discovery import Source, discover
+from pipelines.sources.records import File, Records, Span
+from pipelines.storage import WHOLE_HASH_BYTES, content_digest, digest
+
+PIECE_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Share:
+    """One side of a split by the hash of each record's text, so copies fall on the same side."""
+
+    held_out: float
+    take_held_out: bool
+
+    def select(self, records: Records) -> Records:
+        rows = zip(*(column.to_pylist() for column in records.columns), strict=True)
+        texts = ("\n".join(cell or "" for cell in row).strip() for row in rows)
+        lots = to_uniform(mix("share", np.array([zlib.crc32(text.encode()) for text in texts])))
+        return records.filter((lots < self.held_out) == self.take_held_out)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A span of a file: what one task reads. The cuts depend on the file alone."""
+
+    file: File
+    span: Span
+    share: Share | None
+
+    def read(self) -> Iterator[Records]:
+        chunks = FORMATS[self.file.format].read(self.file, self.span)
+        return map(self.share.select, chunks) if self.share else chunks
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str  # what messages call it, such as data.train
+    files: tuple[File, ...]
+    share: Share | None = None
+
+    @classmethod
+    def of(
+        cls, name: str, sources: Iterable[Source], fields: Sequence[str], share: Share | None = None
+    ) -> Self:
+        return cls(name, tuple(f for source in sources for f in discover(source, fields, name)), share)
+
+    @cached_property
+    def file_keys(self) -> tuple[str, ...]:
+        """For each file, a digest of all that decides which records it gives."""
+        share = self.share and astuple(self.share)
+        return tuple(digest(_fingerprint(file), share) for file in self.files)
+
+    @property
+    def key(self) -> str:
+        return digest(self.file_keys)
+
+    def cut(self, file: File, limit: int | None = None) -> list[Piece]:
+        spans = islice(FORMATS[file.format].cut(file, PIECE_BYTES), limit)
+        return [Piece(file, span, self.share) for span in spans]
+
+    def records(self) -> Iterator[Records]:
+        for file in self.files:
+            for piece in self.cut(file):
+                yield from piece.read()
+
+    def sample(self, size: int) -> Iterator[Records]:
+        """About `size` bytes of text from all over the data; all of it if there is less."""
+        pieces = [piece for file in self.files for piece in self.cut(file)]
+        shuffled = np.argsort(mix("sample", np.arange(len(pieces))))
+        return _up_to(size, (pieces[index] for index in shuffled))
+
+    def glance(self, size: int = 2 << 20, files: int = 16) -> Iterator[Records]:
+        """The start of a few files, in a time that does not depend on the size of the data."""
+        chosen = self.files[:: -(-len(self.files) // files)]
+        for file in chosen:
+            yield from _up_to(size // len(chosen), self.cut(file, limit=1))
+
+
+def _up_to(size: int, pieces: Iterable[Piece]) -> Iterator[Records]:
+    for piece in pieces:
+        for records in piece.read():
+            yield records
+            if (size := size - records.nbytes) <= 0:
+                return
+
+
+def _fingerprint(file: File) -> str:
+    stat = file.path.stat()
+    changed = stat.st_mtime_ns if stat.st_size > WHOLE_HASH_BYTES else None
+    return digest(file.name, file.format, file.columns, content_digest(file.path), changed)

@@ -1,0 +1,46 @@
+"""Recipes: how a task turns records into examples. One module for each task."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import pyarrow as pa
+
+from pipelines.draws import Draws
+from pipelines.section import Section
+from pipelines.sources.records import Records
+from pipelines.tally import Tally
+
+Examples = pa.RecordBatch
+"""A row for each example, with whatever columns the recipe needs, and `length`.
+
+`length` is the number of tokens that the model will see, on all its sides. It is all that the
+order, the feed and the loop know of an example.
+"""
+
+
+class TaskOptions(Section):
+    """The `task` section of a spec. Each recipe adds its own keys."""
+
+    type: str
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """What the task reads from each record."""
+        return ("text",)
+
+
+class Recipe(ABC):
+    """Travels to the data tasks, so it must pickle and must not import torch."""
+
+    @property
+    @abstractmethod
+    def encoding(self) -> dict[str, Any]:
+        """All that the result of `encode` depends on, as plain data. It is in the cache key."""
+
+    @abstractmethod
+    def encode(self, records: Records) -> tuple[Examples, Tally]:
+        """The costly part, done once and cached. A record may give any number of examples."""
+
+    @abstractmethod
+    def collate(self, examples: Examples, draws: Draws) -> Examples:
+        """The random part, done at every step. It keeps the rows and their `length`."""

@@ -1,0 +1,92 @@
+"""Masked language modelling: cache framed pieces of text, and mask them afresh at each step."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from pydantic import Field, model_validator
+
+from pipelines.draws import Draws
+from pipelines.masking import Masking
+from pipelines.overflow import Overflow, fit
+from pipelines.ragged import Ragged
+from pipelines.recipes import Examples, Recipe, TaskOptions
+from pipelines.section import bad_key
+from pipelines.sources.records import Records
+from pipelines.tally import Tally
+from pipelines.tokenization import Tokenizer
+
+
+class MaskedLMOptions(TaskOptions):
+    mask_prob: float = Field(0.15, gt=0, le=1)
+    leave_unmasked_prob: float = Field(0.1, ge=0, le=1)
+    random_token_prob: float = Field(0.1, ge=0, le=1)
+    whole_word: bool = False
+
+    @model_validator(mode="after")
+    def _shares_fit(self) -> Self:
+        if self.leave_unmasked_prob + self.random_token_prob > 1:
+            raise bad_key("random_token_prob", "with leave_unmasked_prob it is over 1. Lower one.")
+        return self
+
+
+@dataclass(frozen=True)
+class MaskedLMRecipe(Recipe):
+    options: MaskedLMOptions
+    tokenizer: Tokenizer
+    max_length: int
+    overflow: Overflow = "split"
+
+    @property
+    def encoding(self) -> dict[str, Any]:
+        return {
+            "recipe": "masked_lm",
+            "tokenizer": self.tokenizer.digest,
+            "max_length": self.max_length,
+            "overflow": self.overflow,
+            "word_starts": self.options.whole_word,
+        }
+
+    @property
+    def room(self) -> int:
+        """How many tokens of text fit in an example."""
+        return self.max_length - len(self.tokenizer.opening) - len(self.tokenizer.closing)
+
+    def encode(self, records: Records) -> tuple[Examples, Tally]:
+        texts = [text for text in records["text"].to_pylist() if text and not text.isspace()]
+        if self.options.whole_word:
+            ids, word_starts = self.tokenizer.encode_words(texts)
+        else:
+            ids, word_starts = self.tokenizer.encode(texts), None
+
+        opening, closing = self.tokenizer.opening, self.tokenizer.closing
+        spans = fit(ids, self.room, self.overflow)
+        kept = ids.spans(*spans)
+        framed = kept.framed(opening, closing)
+        columns = {"length": framed.lengths.astype(np.int32), "input_ids": framed.to_arrow()}
+        if word_starts is not None:
+            starts = word_starts.spans(*spans).framed([1] * len(opening), [1] * len(closing))
+            columns["word_starts"] = starts.to_arrow()
+
+        counts = {
+            "records": len(records),
+            "skipped": len(records) - np.count_nonzero(ids.lengths),
+            "split" if self.overflow == "split" else "truncated": (ids.lengths > self.room).sum(),
+            "text_tokens": len(kept.values),
+            "unknown": (kept.values == self.tokenizer.roles.get("unk", -1)).sum(),
+        }
+        tally = Tally(Counter({k: int(v) for k, v in counts.items()}), Counter(framed.lengths.tolist()))
+        return pa.record_batch(columns), tally
+
+    def collate(self, examples: Examples, draws: Draws) -> Examples:
+        options = self.options
+        masking = Masking(
+            self.tokenizer, options.mask_prob, options.leave_unmasked_prob, options.random_token_prob
+        )
+        word_starts = Ragged.from_arrow(examples["word_starts"]).values if options.whole_word else None
+        inputs, labels = masking.apply(Ragged.from_arrow(examples["input_ids"]), draws, word_starts)
+        return pa.record_batch(
+            {"length": examples["length"], "input_ids": inputs.to_arrow(), "labels": labels.to_arrow()}
+        )

@@ -1,0 +1,109 @@
+"""LMDB, as a single file or a folder. A value is UTF-8 or, as in Uni-Core, a pickled string.
+
+Records come shortest key first, then by bytes, which for decimal counters is numeric order.
+"""
+
+import pickletools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+import lmdb
+
+from pipelines.errors import InputError, one_line
+from pipelines.sources.records import MAX_RECORD_BYTES, TOO_LONG, File, Records, Span, to_records
+
+_STRING_OPCODES = {"UNICODE", "SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8"}
+_FRAMING_OPCODES = {"PROTO", "FRAME", "MEMOIZE", "PUT", "BINPUT", "STOP"}
+# "Mrs." is a valid pickle too. Real ones have at least one of these, which prose cannot spell.
+_TELLTALE_OPCODES = {"PROTO", "PUT", "BINPUT", "GLOBAL", "INST", "INT", "LONG", "FLOAT"}
+
+
+def cut(file: File, size: int) -> Iterator[Span]:
+    with _open(file) as (cursor, entries):
+        count = max(1, entries * size // file.path.stat().st_size)
+        for key in islice(_walk(cursor, b"\0"), 0, None, count):
+            yield key.hex(), count
+
+
+def read(file: File, span: Span) -> Iterator[Records]:
+    first, count = span
+    with _open(file) as (cursor, _):
+        keys = islice(_walk(cursor, bytes.fromhex(first)), count)
+        yield from to_records(["text"], ((_text(file, key, cursor.value()),) for key in keys))
+
+
+@contextmanager
+def _open(file: File) -> Iterator[tuple[Any, int]]:
+    """A cursor and the number of records. lmdb lets a process open a file only once at a time."""
+    try:
+        with lmdb.open(str(file.path), subdir=False, readonly=True, lock=False) as environment:
+            stat = environment.stat()
+            # Touching a page past the end of a mapped file kills the process with SIGBUS.
+            if (environment.info()["last_pgno"] + 1) * stat["psize"] > file.path.stat().st_size:
+                raise lmdb.Error("its end is missing")
+            with environment.begin() as transaction:
+                yield transaction.cursor(), stat["entries"]
+    except lmdb.Error as error:
+        raise InputError(
+            f"{file.path} is not a whole LMDB file: {one_line(error)}. "
+            "Copy it again, or set the source's format."
+        ) from None
+
+
+def _walk(cursor: Any, first: bytes) -> Iterator[bytes]:
+    """Moves to each key from `first` on, in one sweep for each length of key."""
+    length = len(first)
+    while cursor.set_range(first):
+        more = True
+        while more:
+            if len(key := cursor.key()) == length:
+                yield key
+            # Leap over the keys that extend this one, which belong to later sweeps.
+            more = cursor.next() if len(key) < length else _leap(cursor, key[:length])
+        if not _has_longer(cursor, length):
+            return
+        length, first = length + 1, b"\0"
+
+
+def _leap(cursor: Any, prefix: bytes) -> bool:
+    stem = prefix.rstrip(b"\xff")
+    return bool(stem and cursor.set_range(stem[:-1] + bytes([stem[-1] + 1])))
+
+
+def _has_longer(cursor: Any, length: int) -> bool:
+    cursor.first()
+    return any(len(key) > length for key in cursor.iternext(values=False))
+
+
+def _text(file: File, key: bytes, value: bytes) -> str:
+    try:
+        if len(value) > MAX_RECORD_BYTES:
+            raise ValueError(TOO_LONG)
+        text = _pickled_string(value)
+        return (value if text is None else text.encode()).decode("utf-8-sig")
+    except UnicodeError:
+        problem = "the value is neither UTF-8 nor a whole pickled string. Store it as one of those."
+    except ValueError as error:
+        problem = str(error)
+    raise file.error(f"key {key.decode(errors='backslashreplace')}", problem)
+
+
+def _pickled_string(value: bytes) -> str | None:
+    """The string in a pickle, or None if `value` is no pickle. It is read, never unpickled."""
+    if not value.endswith(b"."):
+        return None
+    try:
+        opcodes = list(pickletools.genops(value))
+    except ValueError:
+        return None
+    if opcodes[-1][2] != len(value) - 1 or not any(op.name in _TELLTALE_OPCODES for op, *_ in opcodes):
+        return None
+    content = [(op.name, argument) for op, argument, _ in opcodes if op.name not in _FRAMING_OPCODES]
+    if len(content) != 1 or content[0][0] not in _STRING_OPCODES:
+        raise ValueError(
+            "the value is a pickle of something other than a string, and loading it could run "
+            "code. Store the text as UTF-8 or as a pickled str."
+        )
+    return str(content[0][1])

@@ -1,0 +1,26 @@
+"""Parquet, cut between row groups."""
+
+from collections.abc import Iterator
+
+import pyarrow.parquet as pq
+
+from pipelines.sources.records import File, Records, Span, group
+from pipelines.sources.tables import as_records, reading, text_columns
+
+
+def cut(file: File, size: int) -> Iterator[Span]:
+    with reading(file):
+        metadata = pq.read_metadata(file.path)
+    groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+    row = 0
+    for run in group(range(len(groups)), lambda index: groups[index].total_byte_size, size):
+        yield run[0], run[-1] + 1, row
+        row += sum(groups[index].num_rows for index in run)
+
+
+def read(file: File, span: Span) -> Iterator[Records]:
+    start, stop, row = span
+    with reading(file), pq.ParquetFile(file.path) as table:
+        columns = text_columns(file, table.schema_arrow)
+        batches = table.iter_batches(1024, row_groups=range(start, stop), columns=columns)
+        yield from as_records(file, (batch.select(columns) for batch in batches), row)

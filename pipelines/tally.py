@@ -1,0 +1,51 @@
+"""What encoding did to some records, in counts that add up."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+
+@dataclass
+class Tally:
+    counts: Counter[str] = field(default_factory=Counter)
+    lengths: Counter[int] = field(default_factory=Counter)  # examples of each length
+
+    @classmethod
+    def total(cls, tallies: Iterable["Tally"]) -> Self:
+        total = cls()
+        for tally in tallies:
+            total.add(tally)
+        return total
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        return cls(Counter(stored["counts"]), Counter(dict(stored["lengths"])))
+
+    def to_json(self) -> dict[str, Any]:
+        return {"counts": dict(self.counts), "lengths": sorted(self.lengths.items())}
+
+    def add(self, other: "Tally") -> None:
+        self.counts.update(other.counts)
+        self.lengths.update(other.lengths)
+
+    def report(self) -> dict[str, Any]:
+        """The statistics that users see. There must be at least one example."""
+        lengths, examples = np.array(sorted(self.lengths.items())).T
+        tokens, seen = int(lengths @ examples), np.cumsum(examples)
+        quantiles = {"min": 0, "median": 0.5, "p95": 0.95, "max": 1}
+        return {
+            "records": self.counts["records"],
+            "examples": int(seen[-1]),
+            "tokens": tokens,
+            "skipped": self.counts["skipped"],
+            "truncated": self.counts["truncated"],
+            "split": self.counts["split"],
+            "unknown_rate": self.counts["unknown"] / self.counts["text_tokens"],
+            **{
+                f"length_{name}": int(lengths[np.searchsorted(seen, share * seen[-1])])
+                for name, share in quantiles.items()
+            },
+        }

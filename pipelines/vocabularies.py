@@ -1,0 +1,85 @@
+"""Tokenizers built from a list of tokens: a `dict.txt`, a `vocab.txt`, or a trained vocabulary."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import tokenizers
+from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
+
+from pipelines.errors import InputError
+from pipelines.sources.lines import read_whole
+from pipelines.tokenization import BERT_TOKENS, FAIRSEQ_TOKENS
+
+_ENTRY = re.compile(r"([^ \t]+)(?:[ \t]+\d+)?")
+_MARKER = re.compile(r"\[.+\]|<.+>")
+
+
+def from_dictionary(path: Path) -> tokenizers.Tokenizer:
+    """BERT's WordPiece if the file lists [UNK]; otherwise whole words, as in fairseq."""
+    tokens = _read_tokens(path)
+    if BERT_TOKENS["unk"] in tokens:
+        words = (token for token in tokens if not _MARKER.fullmatch(token))
+        return wordpiece(tokens, lowercase=not any(re.search("[A-Z]", word) for word in words))
+    if any(re.fullmatch(r"##\w+", token) for token in tokens):
+        raise InputError(f"{path} holds ##word pieces but no [UNK]. Add a line with [UNK].")
+    if FAIRSEQ_TOKENS["unk"] not in tokens:
+        implied = [FAIRSEQ_TOKENS[role] for role in ("cls", "pad", "sep", "unk")]
+        tokens = [token for token in implied if token not in tokens] + tokens
+    vocabulary = _number(tokens, FAIRSEQ_TOKENS)
+    backend = tokenizers.Tokenizer(models.WordLevel(vocabulary, unk_token=FAIRSEQ_TOKENS["unk"]))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return with_special_tokens(backend, FAIRSEQ_TOKENS)
+
+
+def wordpiece(tokens: Sequence[str], *, lowercase: bool) -> tokenizers.Tokenizer:
+    vocabulary = _number(tokens, BERT_TOKENS)
+    backend = tokenizers.Tokenizer(models.WordPiece(vocabulary, unk_token=BERT_TOKENS["unk"]))
+    backend.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    backend.decoder = decoders.WordPiece()
+    return with_special_tokens(backend, BERT_TOKENS)
+
+
+def with_special_tokens(
+    backend: tokenizers.Tokenizer, names: Mapping[str, str]
+) -> tokenizers.Tokenizer:
+    # A mask takes the space before it, as the word that it stands for would.
+    backend.add_special_tokens(
+        [AddedToken(token, special=True, lstrip=role == "mask") for role, token in names.items()]
+    )
+    add_frame(backend, names["cls"], names["sep"])
+    return backend
+
+
+def add_frame(backend: tokenizers.Tokenizer, opening: str, closing: str) -> None:
+    backend.post_processor = processors.TemplateProcessing(
+        single=f"{opening} $A {closing}",
+        pair=f"{opening} $A {closing} $B:1 {closing}:1",
+        special_tokens=[(token, backend.token_to_id(token)) for token in (opening, closing)],
+    )
+
+
+def _number(tokens: Sequence[str], special: Mapping[str, str]) -> dict[str, int]:
+    """Ids by place in the list. Missing special tokens go last, so that no id moves."""
+    return {token: i for i, token in enumerate(dict.fromkeys([*tokens, *special.values()]))}
+
+
+def _read_tokens(path: Path) -> list[str]:
+    lines: dict[str, int] = {}
+    for number, line in enumerate(read_whole(path), start=1):
+        if not (line := line.strip(" \t")):
+            continue
+        if not (entry := _ENTRY.fullmatch(line)):
+            raise InputError(
+                f"{path}, line {number}: expected `token` or `token count`, not {line[:60]!r}. "
+                "Fix the line, or point tokenizer at a dictionary."
+            )
+        if (first := lines.setdefault(entry[1], number)) != number:
+            raise InputError(
+                f"{path}, line {number}: {entry[1]!r} is on line {first} too, "
+                "so it would have two ids. Remove one."
+            )
+    if not lines:
+        raise InputError(f"{path} lists no tokens. Write one `token` or `token count` a line.")
+    return list(lines)
