@@ -157,7 +157,9 @@ def _write_shard(shard: Path, piece: Piece, recipe: Recipe) -> dict[str, Any]:
             writer = writer or pa.ipc.new_file(sink, block.schema)
             writer.write(block)
             sizes = {"examples": len(block), "tokens": int(block["length"].to_numpy().sum())}
-            rows.append({"shard": shard.stem, "index": len(rows), **sizes, "checksum": _checksum(block)})
+            rows.append(
+                {"shard": shard.stem, "index": len(rows), **sizes, "checksum": _checksum(block)}
+            )
         if writer:
             writer.close()
     return {"format": FORMAT, "blocks": rows, "tally": tally.to_json()}

@@ -55,7 +55,9 @@ class Dataset:
     def of(
         cls, name: str, sources: Iterable[Source], fields: Sequence[str], share: Share | None = None
     ) -> Self:
-        return cls(name, tuple(f for source in sources for f in discover(source, fields, name)), share)
+        return cls(
+            name, tuple(f for source in sources for f in discover(source, fields, name)), share
+        )
 
     @cached_property
     def file_keys(self) -> tuple[str, ...]:

@@ -24,6 +24,6 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"Choose from {', '.join(choices)}."
 
 
-def one_line(error: BaseException) -> str:
+def one_line(error: object) -> str:
     """A library's error, short enough to stand inside a message of ours."""
     return " ".join(str(error).split())[:300].rstrip(".")

@@ -39,7 +39,9 @@ class Feed:
 
     @property
     def stretch_steps(self) -> int:
-        step_tokens = self.order.size * self.order.corpus.sizes("tokens").sum() / self.order.epoch_size
+        step_tokens = (
+            self.order.size * self.order.corpus.sizes("tokens").sum() / self.order.epoch_size
+        )
         return max(1, min(int(_STRETCH_TOKENS / step_tokens), _MAX_STRETCH_STEPS, len(self.steps)))
 
     @property
@@ -71,7 +73,9 @@ class Feed:
         """Unpacks a rank's rows. Ray promises no order, so each must prove to be the one due."""
         due = iter(self.steps)
         for table in rows:
-            for step, owner, examples in zip(*table.select(["step", "rank", "examples"]).columns, strict=True):
+            for step, owner, examples in zip(
+                *table.select(["step", "rank", "examples"]).columns, strict=True
+            ):
                 if step.as_py() == _FILLER:
                     continue
                 if (step.as_py(), owner.as_py()) != (expected := next(due, None), rank):

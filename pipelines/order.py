@@ -99,7 +99,11 @@ def _window(order: Order, epoch: int, index: int) -> _Window:
     else:
         keys = mix(order.seed, _SOURCE, epoch, numbers)
         shuffled = np.argsort(mix(keys, "order"))
-    sizes = examples["length"].to_numpy()[shuffled] if order.unit == "tokens" else np.ones_like(shuffled)
+    sizes = (
+        examples["length"].to_numpy()[shuffled]
+        if order.unit == "tokens"
+        else np.ones_like(shuffled)
+    )
     return _Window(examples, keys, shuffled, np.cumsum(sizes, dtype=np.int64) - sizes)
 
 

@@ -25,6 +25,9 @@ class Section(BaseModel):
             if key not in cls.model_fields:
                 raise bad_key(str(key), f"unknown key. {suggest(str(key), cls.model_fields)}")
             # pydantic would take `true` for the number 1.
-            if isinstance(value, bool) and cls.model_fields[key].annotation is not bool:
+            if isinstance(value, bool) and cls.model_fields[key].annotation not in (
+                bool,
+                bool | None,
+            ):
                 raise bad_key(key, f"this key is not a switch, so it cannot be {value}.")
         return {key: value for key, value in given.items() if value is not None}

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from pipelines.errors import InputError
+
 WHOLE_HASH_BYTES = 64 << 20
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 16
 
@@ -52,6 +54,18 @@ def write_json(path: Path, value: Any) -> None:
 
 def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
+
+
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    """A JSON object of ours, unless a later release wrote it."""
+    try:
+        stored = read_json(path)
+        is_newer = stored["format"] > version
+    except (ValueError, TypeError, KeyError):
+        raise InputError(f"{path} is damaged. Restore it, or choose another name.") from None
+    if is_newer:
+        raise InputError(f"{path} has format {stored['format']}. Upgrade Samestep to open it.")
+    return stored
 
 
 def digest(*values: Any) -> str:

@@ -3,15 +3,15 @@
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 import tokenizers
-from pydantic import Field
-from tokenizers import decoders, models, pre_tokenizers, trainers
+from pydantic import Field, model_validator
+from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from pipelines.cache import FORMAT
 from pipelines.dataset import Dataset
-from pipelines.section import Section
+from pipelines.section import Section, bad_key
 from pipelines.storage import digest
 from pipelines.tokenization import BERT_TOKENS, FAIRSEQ_TOKENS
 from pipelines.vocabularies import with_special_tokens, wordpiece
@@ -22,20 +22,27 @@ SAMPLE_BYTES = 128 << 20
 class TrainedTokenizer(Section):
     train: Literal["wordpiece", "bpe"]
     size: int = Field(8192, ge=16, le=1 << 20)
-    lowercase: bool = True
+    lowercase: bool | None = None  # by default WordPiece does, as BERT's, and BPE does not
+
+    @model_validator(mode="after")
+    def _holds_every_byte(self) -> Self:
+        if self.train == "bpe" and self.size < (least := 256 + len(FAIRSEQ_TOKENS)):
+            raise bad_key("size", f"BPE has a token for every byte, so it needs at least {least}.")
+        return self
 
     def stored_at(self, cache: Path, data: Dataset) -> Path:
         return cache / "tokenizers" / f"{digest(FORMAT, self.model_dump(), data.key)}.json"
 
     def fit(self, texts: Sequence[str]) -> tokenizers.Tokenizer:
         if self.train == "bpe":
-            return _fit_bpe(texts, self.size)
-        return _fit_wordpiece(texts, self.size, self.lowercase)
+            return _fit_bpe(texts, self.size, self.lowercase is True)
+        return _fit_wordpiece(texts, self.size, self.lowercase is not False)
 
 
-def _fit_bpe(texts: Sequence[str], size: int) -> tokenizers.Tokenizer:
-    """Byte-level, as RoBERTa's: it keeps case and has no unknown text."""
+def _fit_bpe(texts: Sequence[str], size: int, lowercase: bool) -> tokenizers.Tokenizer:
+    """Byte-level, as RoBERTa's, so no text is unknown."""
     backend = tokenizers.Tokenizer(models.BPE())
+    backend.normalizer = normalizers.Lowercase() if lowercase else None
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(

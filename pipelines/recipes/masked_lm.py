@@ -54,6 +54,16 @@ class MaskedLMRecipe(Recipe):
         """How many tokens of text fit in an example."""
         return self.max_length - len(self.tokenizer.opening) - len(self.tokenizer.closing)
 
+    @property
+    def masking(self) -> Masking:
+        options = self.options
+        return Masking(
+            self.tokenizer,
+            options.mask_prob,
+            options.leave_unmasked_prob,
+            options.random_token_prob,
+        )
+
     def encode(self, records: Records) -> tuple[Examples, Tally]:
         texts = [text for text in records["text"].to_pylist() if text and not text.isspace()]
         if self.options.whole_word:
@@ -77,16 +87,31 @@ class MaskedLMRecipe(Recipe):
             "text_tokens": len(kept.values),
             "unknown": (kept.values == self.tokenizer.roles.get("unk", -1)).sum(),
         }
-        tally = Tally(Counter({k: int(v) for k, v in counts.items()}), Counter(framed.lengths.tolist()))
+        tally = Tally(
+            Counter({k: int(v) for k, v in counts.items()}), Counter(framed.lengths.tolist())
+        )
         return pa.record_batch(columns), tally
 
+    def encode_queries(self, records: Records) -> tuple[Examples, list[int]]:
+        """Examples of text in which the user wrote the masks, and each record's number of masks."""
+        mask = self.tokenizer.roles["mask"]
+        ids = self.tokenizer.encode(records["text"].fill_null("").to_pylist(), recognize=(mask,))
+        pieces = ids.spans(*fit(ids, self.room, "split"))
+        framed = pieces.framed(self.tokenizer.opening, self.tokenizer.closing)
+        examples = pa.record_batch({"length": framed.lengths, "input_ids": framed.to_arrow()})
+        return examples, np.bincount(ids.rows[ids.values == mask], minlength=len(ids)).tolist()
+
     def collate(self, examples: Examples, draws: Draws) -> Examples:
-        options = self.options
-        masking = Masking(
-            self.tokenizer, options.mask_prob, options.leave_unmasked_prob, options.random_token_prob
+        word_starts = (
+            Ragged.from_arrow(examples["word_starts"]).values if self.options.whole_word else None
         )
-        word_starts = Ragged.from_arrow(examples["word_starts"]).values if options.whole_word else None
-        inputs, labels = masking.apply(Ragged.from_arrow(examples["input_ids"]), draws, word_starts)
+        inputs, labels = self.masking.apply(
+            Ragged.from_arrow(examples["input_ids"]), draws, word_starts
+        )
         return pa.record_batch(
-            {"length": examples["length"], "input_ids": inputs.to_arrow(), "labels": labels.to_arrow()}
+            {
+                "length": examples["length"],
+                "input_ids": inputs.to_arrow(),
+                "labels": labels.to_arrow(),
+            }
         )

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, field_validator
 
 from pipelines.errors import InputError, suggest
 from pipelines.section import Section
@@ -33,8 +33,12 @@ class Source(Section):
     format: FormatName | None = None
     text: str = "text"
 
-    def absolute(self) -> "Source":
-        return self.model_copy(update={"path": str(Path(self.path).expanduser().absolute())})
+    @field_validator("path")
+    @classmethod
+    def _absolute(cls, path: str) -> str:
+        if "://" in path:
+            raise ValueError(f"{path} is a URL. Download it and give the local path.")
+        return str(Path(path).expanduser().absolute())
 
 
 def _as_sources(given: Any) -> Any:
@@ -47,13 +51,11 @@ Sources = Annotated[tuple[Source, ...], BeforeValidator(_as_sources), Field(min_
 
 def discover(source: Source, fields: Sequence[str], key: str) -> list[File]:
     """The source's files in order of name. `key` says where the job names it."""
-    if "://" in source.path:
-        raise InputError(f"{key}: {source.path} is a URL. Download it and give the local path.")
-    given = Path(source.path).expanduser().absolute()
+    given = Path(source.path)
     root, matches = _match(given)
     paths = sorted({path for match in matches for path in _files_under(match, match == given)})
     if not paths:
-        raise InputError(f"{key}: {_why_nothing(given, source.path)}")
+        raise InputError(f"{key}: {_why_nothing(given)}")
 
     columns = {field: getattr(source, field) for field in fields}
     files = [
@@ -98,10 +100,10 @@ def _format_of(path: Path) -> str:
     return _BY_SUFFIX.get(suffix, "text")
 
 
-def _why_nothing(given: Path, written: str) -> str:
+def _why_nothing(given: Path) -> str:
     if given.is_dir():
         return f"the folder {given} holds no data files. Check the path."
-    if re.search(r"[*?\[]", written):
+    if re.search(r"[*?]", str(given)):
         return f"no file matches {given}. Check the pattern."
     beside = [path.name for path in given.parent.iterdir()] if given.parent.is_dir() else []
     hint = suggest(given.name, beside)

@@ -48,5 +48,7 @@ def _decode(path: Path, offset: int, raw: bytes) -> str:
         try:
             return raw.decode("utf-8-sig").rstrip("\r\n")
         except UnicodeDecodeError as error:
-            problem = f"byte 0x{error.object[error.start]:02x} is not UTF-8. Save the file as UTF-8."
+            problem = (
+                f"byte 0x{error.object[error.start]:02x} is not UTF-8. Save the file as UTF-8."
+            )
     raise InputError(f"{path}, {line_at(path, offset)}: {problem}")

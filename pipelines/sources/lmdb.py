@@ -98,9 +98,13 @@ def _pickled_string(value: bytes) -> str | None:
         opcodes = list(pickletools.genops(value))
     except ValueError:
         return None
-    if opcodes[-1][2] != len(value) - 1 or not any(op.name in _TELLTALE_OPCODES for op, *_ in opcodes):
+    if opcodes[-1][2] != len(value) - 1 or not any(
+        op.name in _TELLTALE_OPCODES for op, *_ in opcodes
+    ):
         return None
-    content = [(op.name, argument) for op, argument, _ in opcodes if op.name not in _FRAMING_OPCODES]
+    content = [
+        (op.name, argument) for op, argument, _ in opcodes if op.name not in _FRAMING_OPCODES
+    ]
     if len(content) != 1 or content[0][0] not in _STRING_OPCODES:
         raise ValueError(
             "the value is a pickle of something other than a string, and loading it could run "

@@ -1,0 +1,145 @@
+"""The command line. Each command imports what it needs, so that --help answers at once."""
+
+import json
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from orchestrator.terminal import Terminal, printable, quiet_libraries
+from pipelines.errors import JobError
+
+app = typer.Typer(
+    help="Pretrain text models on Ray from one YAML file.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="The job's YAML file.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the job; each value is YAML."),
+]
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, such as runs/NAME.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def run(job: JobFile, overrides: Overrides = None) -> None:
+    """Prepare, train, evaluate and export; or resume."""
+    spec = _load(job, overrides)
+    from orchestrator.job import run_job
+
+    print(json.dumps(run_job(spec), indent=2))
+
+
+@app.command()
+def check(job: JobFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Validate the spec and a sample of the data, without Ray."""
+    spec = _load(job, overrides)
+    from orchestrator.job import check_job
+
+    _print_statistics(check_job(spec), as_json)
+    Terminal().say(f"{job} is valid. The figures are of a sample of up to 2 MiB of each data set.")
+
+
+@app.command()
+def prepare(job: JobFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Build the token cache and print the data's statistics."""
+    spec = _load(job, overrides)
+    from orchestrator.job import prepare_job
+
+    _print_statistics(prepare_job(spec), as_json)
+
+
+@app.command()
+def inspect(
+    job: JobFile,
+    overrides: Overrides = None,
+    step: Annotated[int, typer.Option(min=1, max=10**12, help="Counted from 1.")] = 1,
+    as_json: AsJson = False,
+) -> None:
+    """Show the exact global batch of a step."""
+    from orchestrator.inputs import Inputs, training_feed
+
+    inputs = Inputs.of(_load(job, overrides), terminal := Terminal())
+    feed = training_feed(inputs.task, inputs.corpus("train", map, terminal), range(step, step + 1))
+    batch = feed.global_batch(step)
+    examples = batch.drop_columns("length").to_pylist()
+    if as_json:
+        print(json.dumps({"examples": examples}))
+        return
+    print(f"Step {step}: {len(batch)} examples, {batch['length'].to_numpy().sum()} tokens")
+    for example in examples:
+        print("\n" + printable(inputs.task.show(example)))
+
+
+@app.command()
+def evaluate(
+    run: Run,
+    data: Annotated[str | None, typer.Argument(help="A source. The default is data.valid.")] = None,
+) -> None:
+    """Print a run's metrics as JSON."""
+    quiet_libraries()
+    from orchestrator.inference import evaluate_run
+
+    print(json.dumps(evaluate_run(run, data), indent=2))
+
+
+@app.command()
+def predict(
+    run: Run,
+    data: Annotated[
+        str, typer.Argument(metavar="INPUT", help="A source, or - for standard input.")
+    ],
+) -> None:
+    """Print one JSON line for each record."""
+    quiet_libraries()
+    from orchestrator.inference import predict
+
+    for result in predict(run, data):
+        print(json.dumps(result, ensure_ascii=False))
+
+
+@app.command()
+def ui(
+    output: Annotated[Path, typer.Argument(help="The jobs' output folder.")] = Path("runs"),
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
+) -> None:
+    """Open MLflow on the local runs."""
+    from orchestrator.tracking import serve
+
+    serve(output.expanduser().absolute(), port)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app(prog_name="samestep")
+    except JobError as error:
+        Terminal().say(str(error))
+        sys.exit(error.exit_code)
+    except OSError as error:  # such as a full disk, or a folder that may not be written
+        Terminal().say(str(error))
+        sys.exit(1)
+
+
+def _load(job: Path, overrides: list[str] | None) -> Any:
+    quiet_libraries()
+    from orchestrator.job_file import load_job
+
+    return load_job(job, overrides or ())
+
+
+def _print_statistics(data: dict[str, dict[str, float]], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(data, indent=2))
+        return
+    print(" " * 14 + "".join(f"{split:>16}" for split in data))
+    for name in data["train"]:
+        style = ".3%" if name.endswith("rate") else ","
+        print(f"{name:14}" + "".join(f"{split[name]:>16{style}}" for split in data.values()))

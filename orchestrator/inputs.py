@@ -1,0 +1,160 @@
+"""From a spec to its data sets, tokenizer and task. None of this needs Ray."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import tokenizers
+
+from orchestrator.run_folder import RunFolder
+from orchestrator.spec import Job
+from orchestrator.tasks import Task, find_task
+from orchestrator.terminal import Terminal
+from orchestrator.tokenizer import StockTokenizer, as_stock, open_tokenizer
+from pipelines.cache import Corpus, Mapper, build, require_examples
+from pipelines.dataset import Dataset, Share
+from pipelines.errors import InputError
+from pipelines.feed import Feed
+from pipelines.order import Order
+from pipelines.recipes import Recipe
+from pipelines.sources.records import Records
+from pipelines.storage import content_digest, digest, write_text
+from pipelines.tally import Tally
+from pipelines.tokenizer_training import SAMPLE_BYTES, TrainedTokenizer
+
+_EVALUATION_STEP_TOKENS = 1 << 16
+
+
+@dataclass(frozen=True)
+class Inputs:
+    job: Job
+    datasets: dict[str, Dataset]  # "train" and perhaps "valid"
+    task: Task
+    trained_tokenizer: str | None  # the text of its tokenizer.json
+
+    @classmethod
+    def of(cls, job: Job, terminal: Terminal) -> Self:
+        """Trains the tokenizer, if the job asks for that and it is not stored yet."""
+
+        def train_and_store(spec: TrainedTokenizer, data: Dataset) -> str:
+            cls.sampled(job)  # A mistake in the model should not cost a tokenizer's training.
+            terminal.say(f"Training a {spec.train} tokenizer of {spec.size:,} tokens.")
+            definition = _fit(spec, data.sample(SAMPLE_BYTES))
+            write_text(spec.stored_at(job.cache, data), definition)
+            return definition
+
+        return cls._of(job, train_and_store)
+
+    @classmethod
+    def sampled(cls, job: Job) -> Self:
+        """Quick, and writes nothing: a tokenizer that is still to be trained sees a sample."""
+        return cls._of(job, lambda spec, data: _fit(spec, data.glance()))
+
+    @classmethod
+    def _of(cls, job: Job, train: Callable[[TrainedTokenizer, Dataset], str]) -> Self:
+        splits = ["train", "valid"] if job.data.valid else ["train"]
+        datasets, definition = {split: find_dataset(job, split) for split in splits}, None
+        if isinstance(spec := job.tokenizer, TrainedTokenizer):
+            stored = _stored_tokenizer(job, spec, datasets["train"])
+            definition = stored.read_text("utf-8") if stored else train(spec, datasets["train"])
+            tokenizer = as_stock(tokenizers.Tokenizer.from_str(definition))
+        elif spec:
+            tokenizer = open_tokenizer(spec)
+        else:
+            tokenizer = open_tokenizer(str(job.model.pretrained), "model.pretrained")
+        if job.tokenizer and job.model.pretrained:
+            _require_same_ids(tokenizer, job.model.pretrained)
+        return cls(job, datasets, find_task(job.task.type)(job, tokenizer), definition)
+
+    def recipe(self, split: str) -> Recipe:
+        return self.task.recipe(training=split == "train")
+
+    def glance(self) -> dict[str, Any]:
+        """The statistics of the start of each data set."""
+        return {
+            split: _tally(data, self.recipe(split)).report()
+            for split, data in self.datasets.items()
+        }
+
+    def corpus(self, split: str, mapper: Mapper, terminal: Terminal) -> Corpus:
+        """From the cache, into which `mapper` tokenizes what is missing."""
+
+        def tracked(function: Callable[[Any], Any], items: Any) -> Iterable[Any]:
+            return terminal.track(f"Tokenizing data.{split}", mapper(function, items), len(items))
+
+        return build(self.job.cache, self.datasets[split], self.recipe(split), tracked)
+
+    def corpora(self, mapper: Mapper, terminal: Terminal) -> dict[str, Corpus]:
+        return {split: self.corpus(split, mapper, terminal) for split in self.datasets}
+
+    def digests(self, corpora: dict[str, Corpus]) -> dict[str, str]:
+        """For each key that names an input, a digest of what it holds."""
+        digests = {f"data.{split}": corpus.digest for split, corpus in corpora.items()}
+        digests["tokenizer"] = digest(self.task.tokenizer.get_vocab())
+        if pretrained := self.job.model.pretrained:
+            digests["model.pretrained"] = _model_digest(pretrained)
+        return digests
+
+
+def find_dataset(job: Job, split: str) -> Dataset:
+    sources, share = getattr(job.data, split), None
+    if isinstance(held_out := job.data.valid, float):
+        sources, share = job.data.train, Share(held_out, take_held_out=split == "valid")
+    return Dataset.of(f"data.{split}", sources, job.task.fields, share)
+
+
+def training_feed(task: Task, corpus: Corpus, steps: range) -> Feed:
+    order = Order(corpus, *task.job.step_size, task.job.seed)
+    return Feed(order, task.recipe(training=True), steps)
+
+
+def evaluation_feed(task: Task, corpus: Corpus) -> Feed:
+    order = Order(corpus, _EVALUATION_STEP_TOKENS, "tokens", seed=None)
+    return Feed(order, task.recipe(training=False), range(1, order.steps_in(1) + 1))
+
+
+def _fit(spec: TrainedTokenizer, sample: Iterable[Records]) -> str:
+    columns = (column for records in sample for column in records.columns)
+    texts = [text for column in columns for text in column.to_pylist() if text and text.strip()]
+    if not texts:
+        raise InputError("data.train: there is no text to train a tokenizer on. Check the source.")
+    return spec.fit(texts).to_str()
+
+
+def _stored_tokenizer(job: Job, spec: TrainedTokenizer, data: Dataset) -> Path | None:
+    """A run keeps its own, so that it outlives the cache and the tokenizers library's version."""
+    folder = RunFolder(job.folder)
+    if folder.has_results and folder.job().tokenizer == spec:
+        return folder.trained_tokenizer
+    cached = spec.stored_at(job.cache, data)
+    return cached if cached.exists() else None
+
+
+def _require_same_ids(tokenizer: StockTokenizer, pretrained: str) -> None:
+    try:
+        own = open_tokenizer(pretrained).get_vocab()
+    except InputError:
+        return  # It has none, which is a good reason to name one.
+    if not tokenizer.get_vocab().items() <= own.items():
+        raise InputError(
+            f"tokenizer: its ids are not those that {pretrained} was trained with. "
+            "Remove the key, to use the model's own."
+        )
+
+
+def _tally(data: Dataset, recipe: Recipe) -> Tally:
+    tally = Tally.total(recipe.encode(records)[1] for records in data.glance())
+    # The start of the files may be blank, or hold none of a small share.
+    rest = data.records()
+    while not tally.lengths and (records := next(rest, None)) is not None:
+        tally = recipe.encode(records)[1]
+    require_examples(data, tally)
+    return tally
+
+
+def _model_digest(location: str) -> str:
+    if not (path := Path(location)).is_absolute():
+        return location
+    files = (file for kind in ("config.json", "*.safetensors", "*.bin") for file in path.glob(kind))
+    return digest(sorted(map(content_digest, files)))

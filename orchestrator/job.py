@@ -1,0 +1,171 @@
+"""A job from its spec to its summary: prepare, train, evaluate, export, and resume any of them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from orchestrator.cluster import Cluster, refuse_temporary_folders
+from orchestrator.inputs import Inputs, evaluation_feed, training_feed
+from orchestrator.monitor import Monitor
+from orchestrator.run_folder import Record, RunFolder
+from orchestrator.spec import BatchSize, Job
+from orchestrator.terminal import Terminal, quiet_libraries
+from orchestrator.tracking import Tracker
+from orchestrator.training.loop import Assignment
+from orchestrator.training.options import Schedule, default_warmup
+from pipelines.cache import Corpus
+from pipelines.errors import InputError
+from pipelines.order import Order
+from pipelines.storage import write_text
+
+
+def check_job(job: Job) -> dict[str, Any]:
+    """Refuses what it can in seconds, and returns the statistics of a sample of the data."""
+    inputs = Inputs.sampled(job)
+    RunFolder(job.folder).refuse_changes(_with_defaults(inputs))
+    return inputs.glance()
+
+
+def prepare_job(job: Job) -> dict[str, Any]:
+    """Fills the token cache, and returns the data's statistics."""
+    terminal = Terminal()
+    refuse_temporary_folders(job)
+    inputs = Inputs.of(job, terminal)
+    inputs.glance()
+    with Cluster(job, job.cache / "ray.log", terminal) as cluster:
+        return _statistics(inputs.corpora(cluster.map, terminal))
+
+
+def run_job(job: Job) -> dict[str, Any]:
+    quiet_libraries()
+    terminal, folder = Terminal(), RunFolder(job.folder)
+    refuse_temporary_folders(job)
+    inputs = Inputs.of(job, terminal)
+    folder.refuse_changes(_with_defaults(inputs))
+    inputs.glance()  # Most bad data shows here, before the wait for Ray.
+    with folder.claim(), Cluster(job, folder.ray_log, terminal) as cluster:
+        corpora = inputs.corpora(cluster.map, terminal)
+        earlier = folder.record()
+        began = earlier.first_steps if earlier and folder.has_results else 0
+        job = _with_length(_with_defaults(inputs), corpora["train"], began)
+        steps, digests = job.train.steps or 0, inputs.digests(corpora)
+        folder.refuse_changes(job, digests)
+
+        summary = folder.summary()
+        if folder.model.exists() and summary.get("status") == "finished":
+            if summary["steps"] == steps:
+                terminal.say(f"{folder.path} is finished. Raise train.steps to extend it.")
+                return summary
+            if folder.checkpoints.latest() < summary["steps"]:
+                raise InputError(
+                    f"{folder.path} has lost its last checkpoint, so it cannot be extended. Start another run, with model.pretrained={folder.path}."
+                )
+
+        resumes = bool(folder.checkpoints.latest())
+        tracker = Tracker(
+            job, earlier and earlier.mlflow_run_id, resumes=resumes, terminal=terminal
+        )
+        folder.begin(job, Record(tracker.run_id, began or steps, digests))
+        if inputs.trained_tokenizer:
+            write_text(folder.trained_tokenizer, inputs.trained_tokenizer)
+        summary = _train(replace(inputs, job=job), corpora, cluster, tracker, terminal)
+    terminal.say(f"Finished. The model is in {folder.model}.")
+    return summary
+
+
+def _train(
+    inputs: Inputs,
+    corpora: dict[str, Corpus],
+    cluster: Cluster,
+    tracker: Tracker,
+    terminal: Terminal,
+) -> dict[str, Any]:
+    """Trains from the last checkpoint on. However that ends, the summary and MLflow say so."""
+    job, task, folder = inputs.job, inputs.task, RunFolder(inputs.job.folder)
+    schedule, done, data = Schedule.of(job.train), folder.checkpoints.latest(), _statistics(corpora)
+    feeds = {"train": training_feed(task, corpora["train"], range(done + 1, schedule.steps + 1))}
+    if "valid" in corpora:
+        feeds["valid"] = evaluation_feed(task, corpora["valid"])
+    folder.journal.rewind(done)
+    monitor = Monitor(folder.journal, schedule.steps, tracker, terminal)
+    baselines: dict[str, float] = {}
+
+    def summarize(status: str) -> dict[str, Any]:
+        summary = {
+            "status": status,
+            "steps": monitor.step,
+            "mlflow_run_id": tracker.run_id,
+            "metrics": dict(sorted((monitor.metrics | _as_metrics(baselines)).items())),
+            "data": data,
+        }
+        folder.write_summary(summary)
+        return summary
+
+    status = "failed"
+    try:
+        summarize("running")
+        tracker.describe(job, data)
+        if valid := feeds.get("valid"):
+            baselines = task.baselines(corpora["train"], (b.examples for b in valid.local()))
+            tracker.log([(0, _as_metrics(baselines))])
+        if done:
+            terminal.say(f"Resuming from step {done}.")
+        train = cluster.trainer(Assignment(task, schedule, folder, done), feeds)
+        with monitor.following():
+            train()
+        status = "finished"
+    except (KeyboardInterrupt, SystemExit):
+        status = "stopped"
+        raise
+    finally:
+        # MLflow first: a job whose summary says "finished" is never opened again.
+        tracker.close(status)
+        summary = summarize(status)
+    if baselines:
+        terminal.say(_verdict(monitor.metrics["valid/loss"], baselines))
+    return summary
+
+
+def _with_defaults(inputs: Inputs) -> Job:
+    """The job with the defaults that depend on its task and model written out."""
+    job, task = inputs.job, inputs.task
+    size, unit = job.step_size
+    data = {"overflow": task.overflow, "cache": job.cache}
+    return job.model_copy(
+        update={
+            "data": job.data.model_copy(update=data),
+            "batch": BatchSize.model_validate({unit: size, "micro_tokens": job.micro_tokens}),
+            "train": job.train.model_copy(update={"lr": job.train.lr or task.default_lr}),
+        }
+    )
+
+
+def _with_length(job: Job, corpus: Corpus, first_steps: int) -> Job:
+    """And with those that depend on the size of its data."""
+    steps, epochs, warmup = job.train.steps, job.train.epochs, job.train.warmup_steps
+    if steps is None:
+        steps = Order(corpus, *job.step_size, job.seed).steps_in(1 if epochs is None else epochs)
+    if warmup is None:
+        warmup = default_warmup(first_steps or steps)
+    length = {"steps": steps, "epochs": None, "warmup_steps": warmup}
+    return job.model_copy(update={"train": job.train.model_copy(update=length)})
+
+
+def _statistics(corpora: Mapping[str, Corpus]) -> dict[str, Any]:
+    return {split: corpus.statistics for split, corpus in corpora.items()}
+
+
+def _as_metrics(baselines: Mapping[str, float]) -> dict[str, float]:
+    return {f"valid/{name}_loss": loss for name, loss in baselines.items()}
+
+
+def _verdict(loss: float, baselines: Mapping[str, float]) -> str:
+    names = {name.replace("_", "-"): baseline for name, baseline in baselines.items()}
+    listed = ", ".join(f"{name} {baseline:.3f}" for name, baseline in names.items())
+    verdict = f"Validation loss {loss:.3f}. Baselines: {listed}."
+    if unbeaten := [name for name, baseline in names.items() if loss >= baseline]:
+        verdict += (
+            f" The model has not beaten the {' or the '.join(unbeaten)} baseline, so nothing shows "
+            "that it has learned from context. Train longer, or on more data."
+        )
+    return verdict

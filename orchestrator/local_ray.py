@@ -1,0 +1,111 @@
+"""A private Ray on this machine: on loopback only, behind a token, and gone afterwards."""
+
+import os
+import secrets
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+_EXIT_SECONDS = 5
+_MAX_TEMP_PATH = 24  # Ray's sockets lie some 80 bytes deeper, and their paths hold only 107.
+
+
+@contextmanager
+def local_ray(**options: Any) -> Iterator[Any]:
+    """Starts Ray and connects to it. `options` go to `ray.init`, whose result is yielded."""
+    with ExitStack() as stack:
+        short = len(tempfile.gettempdir()) <= _MAX_TEMP_PATH
+        scratch = stack.enter_context(
+            tempfile.TemporaryDirectory(
+                prefix="ray-", dir=None if short else "/tmp", ignore_cleanup_errors=True
+            )
+        )
+        # With no dashboard, Ray Train would look for the API of any other cluster on this machine.
+        # This port is ours and never listens.
+        dead_end = stack.enter_context(socket.socket())
+        dead_end.bind(("127.0.0.1", 0))
+        api = f"http://127.0.0.1:{dead_end.getsockname()[1]}"
+        stack.callback(_reload_ray_settings)
+        stack.enter_context(
+            environment(
+                RAY_ADDRESS=None,
+                RAY_API_SERVER_ADDRESS=None if options.get("include_dashboard") else api,
+                RAY_USAGE_STATS_ENABLED="0",
+                RAY_USAGE_STATS_REPORT_URL="off",
+                RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # binds to loopback, on Linux too
+                GLOO_SOCKET_IFNAME="lo",
+                NCCL_SOCKET_IFNAME="lo",
+                RAY_AUTH_MODE="token",
+                RAY_AUTH_TOKEN=secrets.token_hex(32),
+            )
+        )
+        _reload_ray_settings()
+        import ray
+
+        # Even with usage statistics off, a head asks the cloud metadata services where it runs,
+        # unless its home holds this file.
+        home = Path(scratch, "home")
+        home.mkdir()
+        (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+        workers = {"env_vars": {"HOME": str(Path.home())}}
+
+        stack.callback(_shut_down, set(psutil.Process().children(recursive=True)))
+        with environment(HOME=str(home)):
+            context = ray.init(
+                address="local",
+                runtime_env=workers,
+                _temp_dir=scratch,
+                **{"include_dashboard": False} | options,
+            )
+        yield context
+
+
+@contextmanager
+def environment(**variables: str | None) -> Iterator[None]:
+    """Sets variables, or with None unsets them, for a while."""
+
+    def apply(values: dict[str, str | None]) -> None:
+        for name, value in values.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in variables}
+    apply(variables)
+    try:
+        yield
+    finally:
+        apply(before)
+
+
+def _reload_ray_settings() -> None:
+    """Ray reads these variables once, and a caller from Python may have imported it already."""
+    if "ray" not in sys.modules:
+        return
+    from ray._private import ray_constants
+    from ray._raylet import AuthenticationTokenLoader, Config
+
+    ray_constants.ENABLE_RAY_CLUSTER = ray_constants.env_bool(
+        ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR, sys.platform == "linux"
+    )
+    Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+def _shut_down(others: set[psutil.Process]) -> None:
+    """`ray.shutdown` returns while the workers are still alive."""
+    import ray
+
+    started = set(psutil.Process().children(recursive=True)) - others
+    ray.shutdown()
+    for process in started:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(started, timeout=_EXIT_SECONDS)

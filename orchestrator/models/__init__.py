@@ -1,0 +1,1 @@
+"""Stock transformers models, and how to drive them without padding."""

@@ -1,0 +1,204 @@
+"""A job's `model` section as a checked transformers config, from which any process can build it."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import transformers
+
+from orchestrator.models.encoders import first_position
+from orchestrator.spec import Job
+from orchestrator.tokenizer import StockTokenizer
+from pipelines.errors import InputError, one_line, suggest
+from pipelines.tokenization import Tokenizer
+
+_FROM_TOKENIZER = re.compile(r"vocab_size|(pad|bos|eos|cls|sep|mask|unk)_(token_id|index)")
+_NOT_SETTINGS = re.compile(r"_.*|model_type|architectures|transformers_version|dtype|return_dict")
+_COUNT = re.compile(r".*_size|(num|n)_.*|.*dim|max_position_embeddings|.*_layers|local_attention")
+# ModernBERT takes these, as its published configs have them, but stores them under other names.
+_SHORTHANDS = {
+    "modernbert": ("global_attn_every_n_layers", "global_rope_theta", "local_rope_theta")
+}
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    auto_class: str  # such as AutoModelForMaskedLM
+    config: Any
+    pretrained: str | None
+    positions: int | None  # the longest example that the model can take
+
+    @classmethod
+    def of(cls, auto_class: str, job: Job, tokenizer: Tokenizer) -> Self:
+        spec, auto = job.model, getattr(transformers, auto_class)
+        base = (
+            _load_config(spec.pretrained)
+            if spec.pretrained
+            else _default_config(auto, spec.architecture)
+        )
+        if type(base) not in auto._model_mapping:
+            raise InputError(
+                f"model: transformers has no {auto_class} for {base.model_type}. "
+                f"Choose a model that suits {job.task.type}."
+            )
+        _check_settings(base, spec.config)
+        try:
+            if spec.pretrained:
+                config = type(base).from_dict(base.to_dict() | _canonical(base, spec.config))
+            else:
+                config = type(base)(**spec.config, **_token_settings(base, tokenizer))
+            _check_heads(config)
+            outline = _outline(auto, config)
+        except InputError:
+            raise
+        except Exception as error:  # each architecture refuses in its own way
+            raise InputError(
+                f"model.config: {base.model_type} refuses these values: {one_line(error)}."
+            ) from None
+        if spec.pretrained:
+            _check_fits_weights(_outline(auto, base), outline, tokenizer)
+
+        positions = getattr(config, "max_position_embeddings", None)
+        positions = positions and positions - first_position(outline)
+        if positions is not None and job.data.max_length > positions:
+            raise InputError(
+                f"data.max_length: {job.data.max_length} is beyond the model's {positions} "
+                f"positions. Lower it{'' if spec.pretrained else ', or raise model.config.max_position_embeddings'}."
+            )
+        return cls(auto_class, config, spec.pretrained, positions)
+
+    @property
+    def default_lr(self) -> float:
+        """Adam's best rate falls as one over the width, and is far lower for trained weights."""
+        width = getattr(self.config, "hidden_size", 768)
+        rate = min(5e-5 * 768 / width, 3e-4) if self.pretrained else min(3e-3 * 128 / width, 3e-3)
+        return float(f"{rate:.2g}")
+
+    def build(self) -> tuple[Any, list[str]]:
+        """The model in fp32, and a note if the pretrained weights do not cover it."""
+        auto = getattr(transformers, self.auto_class)
+        options = {"dtype": torch.float32, "trust_remote_code": False}
+        # A model writes its choice of attention into its config.
+        config = type(self.config).from_dict(self.config.to_dict())
+        if not self.pretrained:
+            return auto.from_config(config, **options), []
+        try:
+            stock, loading = auto.from_pretrained(
+                self.pretrained, config=config, output_loading_info=True, **options
+            )
+        except Exception as error:  # the hub, safetensors and torch fail in their own ways
+            raise InputError(
+                f"model.pretrained: the weights of {self.pretrained} could not be loaded: "
+                f"{one_line(error)}."
+            ) from None
+        if not (missing := sorted(loading["missing_keys"])):
+            return stock, []
+        return stock, [
+            f"{len(missing)} tensors start fresh, as {self.pretrained} lacks them: {missing[0]} and others."
+        ]
+
+    def save(self, stock: Any, tokenizer: StockTokenizer, folder: Path) -> None:
+        stock.save_pretrained(folder)
+        if self.positions:
+            tokenizer.model_max_length = min(tokenizer.model_max_length, self.positions)
+        tokenizer.save_pretrained(folder)
+
+
+def _default_config(auto: Any, architecture: str | None) -> Any:
+    name = str(architecture).lower()
+    if name not in transformers.CONFIG_MAPPING:
+        hint = suggest(name, transformers.CONFIG_MAPPING.keys())
+        hint = hint if hint.endswith("?") else "Give a transformers model type, such as modernbert."
+        raise InputError(f"model.architecture: there is no {architecture}. {hint}")
+    try:
+        return transformers.CONFIG_MAPPING[name]()
+    except ValueError as error:
+        raise InputError(
+            f"model.architecture: {name} has no defaults: {one_line(error)}."
+        ) from None
+
+
+def _load_config(location: str) -> Any:
+    if Path(location).is_absolute() and not (Path(location) / "config.json").is_file():
+        raise InputError(
+            f"model.pretrained: there is no config.json in {location}. "
+            "Give a model's folder, a finished run or a hub name."
+        )
+    try:
+        return transformers.AutoConfig.from_pretrained(location, trust_remote_code=False)
+    except Exception as error:  # the hub and each config class fail in their own ways
+        raise InputError(
+            f"model.pretrained: {location} could not be loaded: {one_line(error)}."
+        ) from None
+
+
+def _check_settings(base: Any, settings: dict[str, Any]) -> None:
+    """transformers would keep an unknown key, and ignore it."""
+    known = {*base.to_dict(), *base.attribute_map, *_SHORTHANDS.get(base.model_type, ())}
+    known = {key for key in known if not _NOT_SETTINGS.fullmatch(key)}
+    for key, value in settings.items():
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        if _FROM_TOKENIZER.fullmatch(key):
+            problem = "this comes from the tokenizer. Remove the key."
+        elif key not in known:
+            problem = f"{base.model_type} has no such key. {suggest(key, known)}"
+        elif "dropout" in key and is_number and not 0 <= value < 1:
+            problem = f"it must be at least 0 and below 1, not {value}."
+        elif _COUNT.fullmatch(key) and getattr(base, key, 1) and is_number and value < 1:
+            problem = f"it must be at least 1, not {value}."
+        elif key.endswith(("_eps", "_range", "_theta")) and is_number and not value > 0:
+            problem = f"it must be above 0, not {value}."
+        else:
+            continue
+        raise InputError(f"model.config.{key}: {problem}")
+
+
+def _canonical(base: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    if shorthands := settings.keys() & set(_SHORTHANDS.get(base.model_type, ())):
+        raise InputError(
+            f"model.config.{min(shorthands)}: in a pretrained model, "
+            "set layer_types or rope_parameters instead."
+        )
+    return {base.attribute_map.get(key, key): value for key, value in settings.items()}
+
+
+def _token_settings(base: Any, tokenizer: Tokenizer) -> dict[str, Any]:
+    roles = tokenizer.roles
+    ids = {"bos": roles.get("cls"), "eos": roles.get("sep"), **roles}
+    keys = (key for key in base.to_dict() if _FROM_TOKENIZER.fullmatch(key))
+    return {key: ids.get(key.split("_")[0]) for key in keys} | {"vocab_size": tokenizer.size}
+
+
+def _check_heads(config: Any) -> None:
+    width, heads = getattr(config, "hidden_size", 0), getattr(config, "num_attention_heads", 0)
+    if not (isinstance(heads, int) and heads):
+        return
+    rotary = bool(getattr(config, "rope_parameters", None))
+    if width % (2 * heads if rotary else heads):
+        raise InputError(
+            f"model.config.num_attention_heads: {heads} heads do not divide hidden_size, {width}"
+            f"{', into even widths' if rotary else ''}. Change one of the two."
+        )
+
+
+def _outline(auto: Any, config: Any) -> Any:
+    """The model's shapes, without its memory."""
+    with torch.device("meta"):
+        return auto.from_config(config, trust_remote_code=False)
+
+
+def _check_fits_weights(trained: Any, wanted: Any, tokenizer: Tokenizer) -> None:
+    shapes = {name: weights.shape for name, weights in trained.named_parameters()}
+    for name, weights in wanted.named_parameters():
+        if shapes.get(name, weights.shape) != weights.shape:
+            raise InputError(
+                f"model.config: it changes the shape of the pretrained {name}. "
+                "Remove the keys that set sizes, or use model.architecture."
+            )
+    if tokenizer.size > (rows := trained.config.vocab_size):
+        raise InputError(
+            f"tokenizer: it has {tokenizer.size} tokens, but the pretrained model has {rows}. "
+            "Use the tokenizer that the model was trained with."
+        )

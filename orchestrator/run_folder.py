@@ -1,0 +1,136 @@
+"""A run's folder: what is in it, who may write to it, and which jobs may go on with it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from orchestrator.job_file import load_job, read_mapping, to_yaml
+from orchestrator.spec import Job, flatten
+from orchestrator.training.checkpoints import Checkpoints
+from orchestrator.training.journal import Journal
+from pipelines.errors import InputError
+from pipelines.storage import read_json, read_versioned, remove_partial, write_json, write_text
+
+FORMAT = 1
+_ORPHAN_SECONDS = 60
+
+# These keys do not alter the result...
+_FREE = ("name", "output", "cluster", "tracking", "data.cache", "batch.micro_tokens")
+_INTERVALS = ("train.checkpoint_every", "train.keep_checkpoints", "train.evaluate_every")
+# ...and these say where inputs are, which are compared by content instead.
+_LOCATIONS = ("data.train", "data.valid", "tokenizer", "model.pretrained")
+# A job may leave these open until its data has been counted.
+_COUNTED = ("train.steps", "train.epochs", "train.warmup_steps")
+
+
+@dataclass(frozen=True)
+class Record:
+    """`run.json`: what a run must remember beyond its spec."""
+
+    mlflow_run_id: str
+    first_steps: int  # as planned when training began; the default warm-up stays with these
+    inputs: Mapping[str, str]  # a digest of what each of `_LOCATIONS` held
+    format: int = FORMAT
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def trained_tokenizer(self) -> Path:
+        return self.path / "tokenizer.json"
+
+    @property
+    def ray_log(self) -> Path:
+        return self.path / "ray.log"
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.path / "checkpoints")
+
+    @property
+    def journal(self) -> Journal:
+        return Journal(self.path / "metrics.jsonl")
+
+    @property
+    def has_results(self) -> bool:
+        return bool(self.record() and (self.checkpoints.latest() or self.model.exists()))
+
+    def record(self) -> Record | None:
+        path = self.path / "run.json"
+        return Record(**read_versioned(path, FORMAT)) if path.is_file() else None
+
+    def job(self) -> Job:
+        return load_job(self.path / "job.yaml")
+
+    def summary(self) -> dict[str, Any]:
+        path = self.path / "summary.json"
+        return read_json(path) if path.exists() else {}
+
+    def write_summary(self, summary: Mapping[str, Any]) -> None:
+        write_json(self.path / "summary.json", summary)
+
+    def begin(self, job: Job, record: Record) -> None:
+        write_json(self.path / "run.json", asdict(record))
+        write_text(self.path / "job.yaml", to_yaml(job))
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Makes this process the folder's only driver. The lock ends with the process."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.path / ".driver.lock").acquire(blocking=False)
+            # The workers of a killed driver live on for a moment.
+            with self.writing():
+                pass
+        except Timeout:
+            raise InputError(
+                f"{self.path} is in use by another run. Wait for it, or choose another name."
+            ) from None
+        with lock:
+            foreign = [p for p in self.path.iterdir() if p != self.ray_log and p.name[0] != "."]
+            if foreign and not self.record():
+                raise InputError(
+                    f"{self.path} holds {foreign[0].name}, and is not a run. Choose another name."
+                )
+            remove_partial(self.path)
+            remove_partial(self.checkpoints.folder)
+            yield
+
+    def writing(self) -> FileLock:
+        """Held by the worker that writes."""
+        return FileLock(self.path / ".worker.lock", timeout=_ORPHAN_SECONDS)
+
+    def refuse_changes(self, job: Job, inputs: Mapping[str, str] | None = None) -> None:
+        """Checks as much as is known: `job` may leave `_COUNTED` open, and `inputs` come later."""
+        if not (self.has_results and (record := self.record())):
+            return
+        for key in _LOCATIONS:
+            if inputs and inputs.get(key) != record.inputs.get(key):
+                raise self._changed(key, "its content is not what this run was made with")
+        before, now = flatten(read_mapping(self.path / "job.yaml")), flatten(job.to_plain())
+        for key in before | now:
+            old, new = before.get(key), now.get(key)
+            is_free = key in (*_FREE, *_INTERVALS, *_LOCATIONS) or key.split(".")[0] in _FREE
+            is_open = key in _COUNTED and (old is None or new is None)
+            extends = key == "train.steps" and not is_open and now[key] > before[key]
+            # A run of no steps has had no warm-up.
+            starts = key == "train.warmup_steps" and not before["train.steps"]
+            if old != new and not (is_free or is_open or extends or starts):
+                old, new = ("unset" if value is None else value for value in (old, new))
+                raise self._changed(key, f"it is {new}, but was {old} when this run was made")
+
+    def _changed(self, key: str, how: str) -> InputError:
+        return InputError(
+            f"{self.path}, {key}: {how}. Change it back to go on with the run, "
+            "or start another with name=NEW."
+        )

@@ -1,0 +1,188 @@
+"""A job's spec: every key, its default and its range."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    Discriminator,
+    Field,
+    SerializeAsAny,
+    Tag,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
+
+from orchestrator.tasks import find_task, task_types
+from orchestrator.training.options import Training
+from pipelines.errors import suggest
+from pipelines.overflow import Overflow
+from pipelines.recipes import TaskOptions
+from pipelines.section import Section, bad_key
+from pipelines.sources.discovery import Sources
+from pipelines.tokenizer_training import TrainedTokenizer
+
+DATABASE, ARTIFACTS = "mlflow.db", "mlartifacts"
+_MAX_STEP_TOKENS = 1 << 28
+
+
+def _absolute(path: Path) -> Path:
+    # Path has already folded the two slashes of "s3://".
+    if re.match(r"\w\w+:/", str(path)):
+        raise ValueError("this is a URL. Give a folder that every node can reach.")
+    return path.expanduser().absolute()
+
+
+def _located(name: str) -> str:
+    """A file or folder's absolute path, or else a hub name as it is."""
+    path = Path(name).expanduser().absolute()
+    if (path / "run.json").is_file():
+        return str(path / "model")
+    is_hub_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)
+    is_path = path.exists() or path.suffix.lower() in (".txt", ".json") or not is_hub_name
+    return str(path) if is_path else name
+
+
+Folder = Annotated[Path, AfterValidator(_absolute)]
+Location = Annotated[str, Field(min_length=1), AfterValidator(_located)]
+# A tag in angle brackets picks one side of a union, and is left out of messages.
+Validation = Annotated[
+    Annotated[float, Field(gt=0, lt=1), Tag("<share>")] | Annotated[Sources, Tag("<sources>")],
+    Discriminator(lambda given: "<share>" if isinstance(given, int | float) else "<sources>"),
+]
+TokenizerSpec = Annotated[
+    Annotated[Location, Tag("<stored>")] | Annotated[TrainedTokenizer, Tag("<trained>")],
+    Discriminator(lambda v: "<trained>" if isinstance(v, dict | TrainedTokenizer) else "<stored>"),
+]
+
+
+class Data(Section):
+    train: Sources
+    valid: Validation | None = None
+    max_length: int = Field(128, ge=1, le=1 << 20)
+    overflow: Overflow | None = None
+    cache: Folder | None = None
+
+
+class Model(Section):
+    architecture: str | None = None
+    pretrained: Location | None = None
+    config: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> Self:
+        if (self.architecture is None) == (self.pretrained is None):
+            raise bad_key("architecture", "give either this key or model.pretrained.")
+        return self
+
+
+class BatchSize(Section):
+    tokens: int | None = Field(None, ge=1, le=_MAX_STEP_TOKENS)
+    examples: int | None = Field(None, ge=1, le=1 << 20)
+    micro_tokens: int | None = Field(None, ge=1)
+
+    @model_validator(mode="after")
+    def _has_one_unit(self) -> Self:
+        if self.tokens and self.examples:
+            raise bad_key("examples", "give either this key or batch.tokens.")
+        return self
+
+
+class ClusterSize(Section):
+    workers: int | None = Field(None, ge=0, le=1 << 14)
+    sharding: Literal["ddp"] = "ddp"
+
+
+class Tracking(Section):
+    uri: str | None = Field(None, min_length=1)
+    experiment: str = Field("samestep", min_length=1, max_length=256)
+
+    @field_serializer("uri")
+    def _without_password(self, uri: str | None) -> str | None:
+        return uri and hide_passwords(uri)
+
+
+class Job(Section):
+    name: str
+    seed: int = Field(1, ge=0, lt=1 << 63)
+    output: Folder = Field(Path("runs"), validate_default=True)
+    task: SerializeAsAny[TaskOptions]
+    data: Data
+    tokenizer: TokenizerSpec | None = None
+    model: Model
+    batch: BatchSize = BatchSize()
+    train: Training = Training()
+    cluster: ClusterSize = ClusterSize()
+    tracking: Tracking = Tracking()
+
+    @field_validator("name")
+    @classmethod
+    def _names_a_folder(cls, name: str) -> str:
+        if not re.fullmatch(r"[^./\\\x00-\x1f][^/\\\x00-\x1f]{0,79}", name):
+            raise ValueError("it names a folder: up to 80 characters, no slash, no leading dot.")
+        if name in (DATABASE, ARTIFACTS):
+            raise ValueError(f"MLflow keeps its own {name} there. Choose another name.")
+        return name
+
+    @field_validator("task", mode="before")
+    @classmethod
+    def _task_options(cls, given: Any) -> Any:
+        given = {"type": given} if isinstance(given, str) else given
+        if not isinstance(given, dict):
+            return given
+        if (kind := given.get("type")) not in task_types():
+            problem = "this key is missing." if kind is None else f"there is no task {kind}."
+            raise bad_key("type", f"{problem} {suggest(str(kind), task_types())}")
+        return find_task(kind).Options.model_validate(given)
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.tokenizer is None and self.model.pretrained is None:
+            raise bad_key(
+                "tokenizer",
+                "a fresh model needs one: a hub name, a dict.txt, or {train: wordpiece}.",
+            )
+        for key in ("tokens", "micro_tokens"):
+            if (size := getattr(self.batch, key)) and size < self.data.max_length:
+                raise bad_key(
+                    f"batch.{key}",
+                    f"{size} is below data.max_length, {self.data.max_length}, "
+                    "so an example would not fit. Raise it, or lower data.max_length.",
+                )
+        return self
+
+    @property
+    def folder(self) -> Path:
+        return self.output / self.name
+
+    @property
+    def cache(self) -> Path:
+        return self.data.cache or self.output / ".cache"
+
+    @property
+    def step_size(self) -> tuple[int, Literal["tokens", "examples"]]:
+        if self.batch.examples:
+            return self.batch.examples, "examples"
+        return self.batch.tokens or max(4096, self.data.max_length), "tokens"
+
+    @property
+    def micro_tokens(self) -> int:
+        return self.batch.micro_tokens or max(8192, self.data.max_length)
+
+    def to_plain(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_none=True)
+
+
+def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested mappings as one, with dotted keys."""
+    flat = {}
+    for key, value in tree.items():
+        nested = isinstance(value, dict)
+        flat |= flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
+    return flat
+
+
+def hide_passwords(text: str) -> str:
+    return re.sub(r"(://[^/:@\s]*:)\S*@", r"\1***@", text)

@@ -1,0 +1,88 @@
+"""Tasks: what a model learns from examples. `task.type` names a module here, which sets `TASK`."""
+
+from __future__ import annotations
+
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+if TYPE_CHECKING:
+    import torch
+
+    from orchestrator.spec import Job
+    from orchestrator.tokenizer import StockTokenizer
+    from pipelines.cache import Corpus
+    from pipelines.overflow import Overflow
+    from pipelines.recipes import Examples, Recipe, TaskOptions
+    from pipelines.sources.records import Records
+
+Statistics = Mapping[str, Any]
+"""Numbers, arrays or lists, which `+` combines over micro-batches and ranks."""
+
+
+@dataclass(frozen=True)
+class Loss:
+    total: torch.Tensor  # a sum, never a mean: only the loop knows the count of the whole step
+    count: int
+    padding: int = 0  # tokens computed beyond the examples' own
+
+
+class Task(ABC):
+    """Made in the driver, where it refuses a bad spec, and pickled to the workers."""
+
+    Options: ClassVar[type[TaskOptions]]
+    default_overflow: ClassVar[Overflow] = "split"
+
+    def __init__(self, job: Job, tokenizer: StockTokenizer) -> None:
+        self.job, self.tokenizer = job, tokenizer
+        self.overflow = job.data.overflow or self.default_overflow
+
+    @property
+    @abstractmethod
+    def default_lr(self) -> float: ...
+
+    @abstractmethod
+    def recipe(self, *, training: bool) -> Recipe: ...
+
+    @abstractmethod
+    def build(self, device: torch.device) -> tuple[torch.nn.Module, list[str]]:
+        """The model with its first weights, and what the user should be told about it."""
+
+    @abstractmethod
+    def loss(self, model: Any, examples: Examples) -> Loss:
+        """`examples` is a micro-batch: never empty, and longest first."""
+
+    @abstractmethod
+    def statistics(self, model: Any, examples: Examples) -> Statistics: ...
+
+    @abstractmethod
+    def metrics(self, statistics: Statistics) -> dict[str, float]:
+        """From the statistics of a whole validation set."""
+
+    def baselines(self, train: Corpus, valid: Iterable[Examples]) -> dict[str, float]:
+        """By name, the validation losses that take no model to reach."""
+        return {}
+
+    @abstractmethod
+    def predict(self, model: Any, records: Records) -> Iterator[dict[str, Any]]:
+        """One result for each record, an empty record included."""
+
+    @abstractmethod
+    def show(self, example: dict[str, Any]) -> str:
+        """A collated example, for people to read."""
+
+    @abstractmethod
+    def export(self, model: Any, folder: Path) -> None:
+        """Writes a folder that stock transformers loads."""
+
+
+def task_types() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(__path__)]
+
+
+def find_task(kind: str) -> type[Task]:
+    return import_module(f"{__name__}.{kind}").TASK

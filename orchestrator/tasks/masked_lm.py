@@ -1,0 +1,120 @@
+"""Masked language modelling."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.functional import cross_entropy
+
+from orchestrator.models.blueprint import Blueprint
+from orchestrator.models.encoders import MaskedLanguageModel
+from orchestrator.spec import Job
+from orchestrator.tasks import Loss, Statistics, Task
+from orchestrator.tokenizer import StockTokenizer, for_data
+from pipelines.baselines import masked_baselines
+from pipelines.cache import Corpus
+from pipelines.errors import InputError
+from pipelines.feed import micro_batches
+from pipelines.masking import NO_TARGET
+from pipelines.ragged import Ragged
+from pipelines.recipes import Examples
+from pipelines.recipes.masked_lm import MaskedLMOptions, MaskedLMRecipe
+from pipelines.sources.records import Records
+
+_FILLS = 5
+
+
+class MaskedLM(Task):
+    Options = MaskedLMOptions
+
+    def __init__(self, job: Job, tokenizer: StockTokenizer) -> None:
+        super().__init__(job, tokenizer)
+        assert isinstance(job.task, MaskedLMOptions)
+        self.vocabulary = for_data(tokenizer)
+        if missing := {"mask", "pad"} - self.vocabulary.roles.keys():
+            role = min(missing)
+            raise InputError(
+                f"tokenizer: it has no {role} token, which masked_lm needs. "
+                f"Use one with [{role.upper()}] or <{role}>."
+            )
+        self._recipe = MaskedLMRecipe(job.task, self.vocabulary, job.data.max_length, self.overflow)
+        if self._recipe.room < 1:
+            raise InputError(
+                "data.max_length: the special tokens leave no room for text. Raise it."
+            )
+        self.blueprint = Blueprint.of("AutoModelForMaskedLM", job, self.vocabulary)
+
+    @property
+    def default_lr(self) -> float:
+        return self.blueprint.default_lr
+
+    def recipe(self, *, training: bool) -> MaskedLMRecipe:
+        return self._recipe
+
+    def build(self, device: torch.device) -> tuple[MaskedLanguageModel, list[str]]:
+        stock, notes = self.blueprint.build()
+        model = MaskedLanguageModel(stock).to(device)
+        return model, [*notes, model.choose_path(self.vocabulary, self.job.data.max_length)]
+
+    def loss(self, model: MaskedLanguageModel, examples: Examples) -> Loss:
+        ids, targets, labels = _unpack(examples, model.device)
+        total = model.loss(ids, targets, labels)
+        return Loss(total, len(labels), model.padding(ids))
+
+    def statistics(self, model: MaskedLanguageModel, examples: Examples) -> Statistics:
+        ids, targets, labels = _unpack(examples, model.device)
+        logits = model(ids, targets)
+        return {
+            "loss": cross_entropy(logits, labels, reduction="none").double().sum().item(),
+            "correct": (logits.argmax(1) == labels).sum().item(),
+            "targets": len(labels),
+        }
+
+    def metrics(self, statistics: Statistics) -> dict[str, float]:
+        if not (targets := statistics["targets"]):
+            raise InputError("No token of the validation data is masked. Use more of it.")
+        return {"loss": statistics["loss"] / targets, "accuracy": statistics["correct"] / targets}
+
+    def baselines(self, train: Corpus, valid: Iterable[Examples]) -> dict[str, float]:
+        return masked_baselines(self._recipe.masking, train, valid)
+
+    def predict(self, model: MaskedLanguageModel, records: Records) -> Iterator[dict[str, Any]]:
+        examples, masks = self._recipe.encode_queries(records)
+        parts = micro_batches(examples, self.job.micro_tokens)
+        fills = (fill for part in parts for fill in self._fill(model, part))
+        return ({"fills": list(islice(fills, count))} for count in masks)
+
+    def _fill(self, model: MaskedLanguageModel, examples: Examples) -> Iterator[list[Any]]:
+        ids = Ragged.from_arrow(examples["input_ids"])
+        logits = model(ids, np.flatnonzero(ids.values == self.vocabulary.roles["mask"]))
+        # A pretrained model may have more rows than its tokenizer has tokens.
+        best = logits.softmax(1)[:, : self.vocabulary.size].topk(_FILLS)
+        for scores, tokens in zip(best.values.tolist(), best.indices.tolist(), strict=True):
+            yield [
+                {"token": self.vocabulary.decode([token]).strip(), "score": score}
+                for token, score in zip(tokens, scores, strict=True)
+            ]
+
+    def show(self, example: dict[str, Any]) -> str:
+        token = self.tokenizer.convert_ids_to_tokens
+        return " ".join(
+            token(seen) if label == NO_TARGET else f"{{{token(seen)} → {token(label)}}}"
+            for seen, label in zip(example["input_ids"], example["labels"], strict=True)
+        )
+
+    def export(self, model: MaskedLanguageModel, folder: Path) -> None:
+        self.blueprint.save(model.stock, self.tokenizer, folder)
+
+
+def _unpack(examples: Examples, device: torch.device) -> tuple[Ragged, np.ndarray, torch.Tensor]:
+    """The inputs, the flat places of the targets, and their labels."""
+    labels = Ragged.from_arrow(examples["labels"]).values
+    targets = np.flatnonzero(labels != NO_TARGET)
+    on_device = torch.tensor(labels[targets], dtype=torch.long, device=device)
+    return Ragged.from_arrow(examples["input_ids"]), targets, on_device
+
+
+TASK = MaskedLM

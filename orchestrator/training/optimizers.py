@@ -1,0 +1,62 @@
+"""AdamW, or Muon beside it, as one optimizer whose state goes by the names of the parameters."""
+
+from collections.abc import Mapping
+
+import torch
+
+from orchestrator.training.options import Training
+
+
+class Optimizer:
+    def __init__(self, model: torch.nn.Module, options: Training) -> None:
+        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        matrices = _hidden_matrices(model) if options.optimizer == "muon" else set()
+        rest = [p for p in self.parameters.values() if p not in matrices]
+        groups = [
+            {"params": [p for p in rest if p.ndim >= 2], "weight_decay": options.weight_decay},
+            {"params": [p for p in rest if p.ndim < 2], "weight_decay": 0.0},
+        ]
+        self._parts: list[torch.optim.Optimizer] = [
+            torch.optim.AdamW(groups, betas=options.betas, fused=True)
+        ]
+        if hidden := [p for p in self.parameters.values() if p in matrices]:
+            # Scaled to AdamW's size of update, so that one learning rate serves both.
+            self._parts.append(
+                torch.optim.Muon(
+                    hidden, weight_decay=options.weight_decay, adjust_lr_fn="match_rms_adamw"
+                )
+            )
+
+    def step(self, lr: float) -> None:
+        for part in self._parts:
+            for group in part.param_groups:
+                group["lr"] = lr
+            part.step()
+
+    def state(self) -> dict[str, torch.Tensor]:
+        return {
+            f"{name}/{key}": tensor
+            for name, parameter in self.parameters.items()
+            for key, tensor in self._owner(parameter).state[parameter].items()
+        }
+
+    def restore(self, state: Mapping[str, torch.Tensor]) -> None:
+        for entry, tensor in state.items():
+            name, key = entry.rsplit("/", 1)
+            parameter = self.parameters[name]
+            self._owner(parameter).state[parameter][key] = tensor.to(parameter.device, copy=True)
+
+    def _owner(self, parameter: torch.Tensor) -> torch.optim.Optimizer:
+        return next(
+            part
+            for part in self._parts
+            for group in part.param_groups
+            if any(parameter is member for member in group["params"])
+        )
+
+
+def _hidden_matrices(model: torch.nn.Module) -> set[torch.Tensor]:
+    """The weights of linear layers, but for those with a row for each token."""
+    tables = {m.num_embeddings for m in model.modules() if isinstance(m, torch.nn.Embedding)}
+    linear = (m for m in model.modules() if isinstance(m, torch.nn.Linear))
+    return {layer.weight for layer in linear if layer.out_features != max(tables, default=0)}

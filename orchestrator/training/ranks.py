@@ -1,0 +1,46 @@
+"""This process's place among the workers, and the few things that they do together."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+
+
+@dataclass(frozen=True)
+class Ranks:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def current(cls) -> Self:
+        """From torch's process group and current GPU, where there are such."""
+        on_gpu = torch.cuda.is_available()
+        device = (
+            torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        )
+        if dist.is_initialized():
+            return cls(device, dist.get_rank(), dist.get_world_size())
+        return cls(device)
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def add_up(self, tensor: torch.Tensor) -> torch.Tensor:
+        """In place."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def copy_leader(self, tensor: torch.Tensor) -> None:
+        if self.size > 1:
+            dist.broadcast(tensor, src=0)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
