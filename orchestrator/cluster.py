@@ -1,14 +1,16 @@
 """Where a job's work runs: on a Ray that is started or joined at first need, or in this process."""
 
 import json
+import logging
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from orchestrator.local_ray import environment, local_ray
 from orchestrator.spec import Job
@@ -50,10 +52,7 @@ class Cluster(ExitStack):
     def _connect(self) -> None:
         if self._connected:
             return
-        self._log.parent.mkdir(parents=True, exist_ok=True)
-        log = self.enter_context(self._log.open("a", buffering=1, encoding="utf-8"))
-        self.enter_context(redirect_stdout(log))
-        self.enter_context(redirect_stderr(log))
+        self.enter_context(_output_to(self._log))
         self.enter_context(environment(RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0"))
         with _keeping_sigterm():
             self.enter_context(_ray(self._terminal, self._log))
@@ -98,6 +97,26 @@ def _ray(terminal: Terminal, log: Path) -> Iterator[None]:
             yield
         finally:
             ray.shutdown()
+
+
+@contextmanager
+def _output_to(path: Path) -> Iterator[None]:
+    """Ray prints its workers' output, and its loggers hold the stream they saw at import."""
+
+    def move_loggers(old: TextIO, new: TextIO) -> None:
+        for name in ("ray", "ray.data", "ray.train"):
+            for handler in logging.getLogger(name).handlers:
+                if isinstance(handler, logging.StreamHandler) and handler.stream is old:
+                    handler.setStream(new)
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a", buffering=1, encoding="utf-8") as log:
+        move_loggers(sys.stderr, log)
+        try:
+            with redirect_stdout(log), redirect_stderr(log):
+                yield
+        finally:
+            move_loggers(log, sys.stderr)
 
 
 @contextmanager

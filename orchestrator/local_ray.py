@@ -27,7 +27,7 @@ def local_ray(**options: Any) -> Iterator[Any]:
             )
         )
         # With no dashboard, Ray Train would look for the API of any other cluster on this machine.
-        # This port is ours and never listens.
+        # This port is ours and never listens. Train warns of that every second, so the log skips it.
         dead_end = stack.enter_context(socket.socket())
         dead_end.bind(("127.0.0.1", 0))
         api = f"http://127.0.0.1:{dead_end.getsockname()[1]}"
@@ -36,6 +36,7 @@ def local_ray(**options: Any) -> Iterator[Any]:
             environment(
                 RAY_ADDRESS=None,
                 RAY_API_SERVER_ADDRESS=None if options.get("include_dashboard") else api,
+                RAY_DEDUP_LOGS_SKIP_REGEX="Failed to query Ray Train Controller actor state",
                 RAY_USAGE_STATS_ENABLED="0",
                 RAY_USAGE_STATS_REPORT_URL="off",
                 RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # binds to loopback, on Linux too

@@ -31,6 +31,9 @@ def packed_attention(
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
     """Neighbours of equal length are a rectangle as they lie, so nothing is padded or gathered."""
+    if query.is_cpu:
+        # On rectangles this small, the CPU's bf16 kernel takes twice as long as its fp32 one.
+        query, key, value = query.float(), key.float(), value.float()
     shapes = [(len(list(run)), length) for length, run in groupby(example_lengths)]
     sizes = [rows * length for rows, length in shapes]
     # One split, as each slice would make a gradient of the whole tensor's size.
@@ -42,7 +45,8 @@ def packed_attention(
         # [rows * length, heads, head width] -> [rows, heads, length, head width]
         q, k, v = (state.unflatten(0, (rows, length)).transpose(1, 2) for state in states)
         mask = None if band is None else band[:length, :length]
-        attended = scaled_dot_product_attention(q, k, v, mask, dropout, scale=scaling)
+        with torch.autocast("cpu", enabled=False):
+            attended = scaled_dot_product_attention(q, k, v, mask, dropout, scale=scaling)
         outputs.append(attended.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs)[None], None  # [1, tokens, heads, head width]
 
