@@ -21,8 +21,9 @@ _ORPHAN_SECONDS = 60
 # These keys do not alter the result...
 _FREE = ("name", "output", "cluster", "tracking", "data.cache", "batch.micro_tokens")
 _INTERVALS = ("train.checkpoint_every", "train.keep_checkpoints", "train.evaluate_every")
-# ...and these say where inputs are, which are compared by content instead.
-_LOCATIONS = ("data.train", "data.valid", "tokenizer", "model.pretrained")
+# ...and these say where inputs are, which are compared by content instead. Each may change those
+# after it, so the first that differs is the cause.
+_LOCATIONS = ("model.pretrained", "tokenizer", "data.train", "data.valid")
 # A job may leave these open until its data has been counted.
 _COUNTED = ("train.steps", "train.epochs", "train.warmup_steps")
 

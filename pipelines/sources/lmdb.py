@@ -16,7 +16,7 @@ from pipelines.sources.records import MAX_RECORD_BYTES, TOO_LONG, File, Records,
 
 _STRING_OPCODES = {"UNICODE", "SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8"}
 _FRAMING_OPCODES = {"PROTO", "FRAME", "MEMOIZE", "PUT", "BINPUT", "STOP"}
-# "Mrs." is a valid pickle too. Real ones have at least one of these, which prose cannot spell.
+# "Mrs." is a valid pickle too. Real ones hold control bytes or one of these, as prose does not.
 _TELLTALE_OPCODES = {"PROTO", "PUT", "BINPUT", "GLOBAL", "INST", "INT", "LONG", "FLOAT"}
 
 
@@ -98,9 +98,9 @@ def _pickled_string(value: bytes) -> str | None:
         opcodes = list(pickletools.genops(value))
     except ValueError:
         return None
-    if opcodes[-1][2] != len(value) - 1 or not any(
-        op.name in _TELLTALE_OPCODES for op, *_ in opcodes
-    ):
+    is_binary = min(value) < ord("\t")
+    is_telltale = is_binary or any(op.name in _TELLTALE_OPCODES for op, *_ in opcodes)
+    if opcodes[-1][2] != len(value) - 1 or not is_telltale:
         return None
     content = [
         (op.name, argument) for op, argument, _ in opcodes if op.name not in _FRAMING_OPCODES

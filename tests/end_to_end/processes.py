@@ -1,0 +1,64 @@
+"""Running the real command, and finding every process that it leads to."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import suppress
+
+import psutil
+
+from tests.support import write_lines
+
+SAMESTEP = [sys.executable, "-m", "orchestrator"]
+PATIENCE = 900
+
+
+def write_job(job, folder):
+    return str(write_lines(folder / f"{job['name']}.yaml", [json.dumps(job)]))
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+class Command:
+    """Its descendants inherit a variable, so they can be found after it has died."""
+
+    def __init__(self, arguments, folder, **variables):
+        self._mark = uuid.uuid4().hex
+        self._out, self._err = folder / f"{self._mark}.out", folder / f"{self._mark}.err"
+        # Ray's process titles would overwrite the environment that /proc shows.
+        env = os.environ | variables | {"TEST_COMMAND": self._mark, "SPT_NOENV": "1"}
+        with self._out.open("w") as out, self._err.open("w") as err:
+            self.process = subprocess.Popen(arguments, cwd=folder, env=env, stdout=out, stderr=err)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.family():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()
+
+    @property
+    def stderr(self):
+        return self._err.read_text()
+
+    def family(self):
+        everyone = psutil.process_iter(["environ"], ad_value=None)
+        return [p for p in everyone if (p.info["environ"] or {}).get("TEST_COMMAND") == self._mark]
+
+    def wait_for(self, condition):
+        wait_until(lambda: condition() or self.process.poll() is not None)
+        assert self.process.poll() is None, self.stderr
+
+    def finish(self, code=0):
+        assert self.process.wait(PATIENCE) == code, self._out.read_text() + self.stderr
+        return self._out.read_text()

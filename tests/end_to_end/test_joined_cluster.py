@@ -1,0 +1,71 @@
+"""Jobs on a Ray that is already running. They share one."""
+
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+
+import orchestrator
+from orchestrator.local_ray import local_ray
+from orchestrator.run_folder import RunFolder
+from pipelines.errors import JobError
+from tests.end_to_end.processes import SAMESTEP, Command, write_job
+from tests.support import assert_same_weights, steps_of, write_lines
+
+EXACT = {
+    "model.architecture": "modernbert",
+    "train": {"steps": 140, "evaluate_every": 70, "precision": "fp32"},
+}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with local_ray(include_dashboard=True, dashboard_port=port) as context:
+        yield context
+
+
+def test_a_submitted_worker_and_three_with_micro_batches_see_the_same_batches(
+    cluster, job, output, tmp_path
+):
+    three = orchestrator.run(
+        job, EXACT | {"name": "three", "cluster.workers": 3, "batch.micro_tokens": 64}
+    )
+
+    job |= {"name": "one", "train": EXACT["train"], "cluster": {"workers": 1}}
+    write_job(job, tmp_path / "project")
+    programs = Path(sys.executable).parent
+    submit = [programs / "ray", "job", "submit", f"--address=http://{cluster.dashboard_url}"]
+    entry = [programs / "samestep", "run", "one.yaml", "model.architecture=modernbert"]
+    with Command([*submit, "--working-dir=project", "--", *entry], tmp_path) as command:
+        assert "Joining Ray at" in command.finish()
+    one = RunFolder(output / "one").summary()
+
+    assert one["status"] == three["status"] == "finished"
+    seen = [
+        [(s, r["checksum"], r["tokens"]) for s, r in steps_of(output / name)]
+        for name in ("one", "three")
+    ]
+    assert seen[0] == seen[1]
+    assert len(seen[0]) == 140
+    assert one["metrics"]["valid/loss"] == pytest.approx(three["metrics"]["valid/loss"], abs=1e-4)
+    assert_same_weights(output / "one", output / "three", tolerance=1e-3)
+
+
+def test_a_bad_record_deep_in_a_file_is_reported_once(cluster, job, tmp_path):
+    rows = ['{"text": "' + "some words " * 100 + '"}'] * 4000
+    job["data"]["train"] = str(write_lines(tmp_path / "deep.jsonl", [*rows, "oops"]))
+    arguments = [*SAMESTEP, "run", write_job(job, tmp_path), "cluster.workers=1"]
+    with Command(arguments, tmp_path, RAY_ADDRESS=cluster.address_info["address"]) as command:
+        command.finish(code=2)
+    joined, refusal = command.stderr.splitlines()
+    assert joined.startswith("Joining Ray")
+    assert "deep.jsonl, line 4001: not JSON" in refusal
+
+
+def test_a_loss_that_is_not_finite_comes_back_from_the_workers_as_a_message(cluster, job, output):
+    with pytest.raises(JobError, match=r"^Step \d+: the \w+ is (nan|inf)"):
+        orchestrator.run(job, ["train.lr=1e30", "cluster.workers=2", "data.valid=null"])
+    assert RunFolder(output / job["name"]).summary()["status"] == "failed"

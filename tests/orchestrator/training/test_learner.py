@@ -1,0 +1,141 @@
+from concurrent.futures import ProcessPoolExecutor
+from copy import deepcopy
+from dataclasses import replace
+from multiprocessing import get_context
+
+import pytest
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from orchestrator.inputs import Inputs, evaluation_feed, training_feed
+from orchestrator.job_file import load_job
+from orchestrator.terminal import Terminal
+from orchestrator.training.evaluation import evaluate
+from orchestrator.training.learner import Learner
+from orchestrator.training.options import Schedule
+from orchestrator.training.ranks import Ranks
+from pipelines.errors import JobError
+from tests.support import write_lines
+
+CPU = Ranks(torch.device("cpu"))
+EXACT = [
+    "model.architecture=modernbert",  # which has no dropout
+    "train={steps: 4, lr: 1e-3, warmup_steps: 0, schedule: constant, precision: fp32}",
+]
+
+
+def set_up(job, *overrides, ranks=CPU):
+    inputs = Inputs.of(load_job(job, [*EXACT, *overrides]), Terminal())
+    learner = Learner(inputs.task, Schedule.of(inputs.job.train), ranks)
+    corpus = inputs.corpus("train", map, Terminal())
+    feeds = training_feed(inputs.task, corpus, range(1, 5)), evaluation_feed(inputs.task, corpus)
+    return learner, *(replace(feed, ranks=ranks.size).local(ranks.rank) for feed in feeds)
+
+
+def train(job, *overrides, ranks=CPU):
+    learner, batches, valid = set_up(job, *overrides, ranks=ranks)
+    results = [learner.step(batch) for batch in batches]
+    return results, evaluate(learner.task, learner.model, valid, ranks)
+
+
+def assert_agree(one, other, tolerance=1e-5):
+    for ours, theirs in zip(one[0], other[0], strict=True):
+        assert vars(ours) == pytest.approx(vars(theirs), abs=tolerance)
+    assert one[1] == pytest.approx(other[1], abs=tolerance)
+
+
+@pytest.mark.parametrize("micro_tokens", [32, 8192])
+def test_steps_equal_those_of_a_plain_padded_loop(job, micro_tokens):
+    learner, batches, _ = set_up(job, f"batch.micro_tokens={micro_tokens}", "train.clip=0.5")
+    stock = deepcopy(learner.model.stock)
+    stock.set_attn_implementation("eager")
+    groups = [
+        {
+            "params": [p for p in stock.parameters() if (p.ndim > 1) == decays],
+            "weight_decay": 0.01 * decays,
+        }
+        for decays in (True, False)
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.98))
+    for batch in batches:
+        ids, labels = (
+            pad_sequence(
+                [torch.tensor(row) for row in batch.examples[name].to_pylist()], True, fill
+            )
+            for name, fill in (("input_ids", 0), ("labels", -100))
+        )
+        optimizer.zero_grad()
+        loss = stock(input_ids=ids, attention_mask=ids != 0, labels=labels).loss
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(stock.parameters(), 0.5)
+        optimizer.step()
+        result = learner.step(batch)
+        assert norm > 0.5
+        assert (result.loss, result.grad_norm) == pytest.approx(
+            (loss.item(), norm.item()), rel=1e-5
+        )
+    torch.testing.assert_close(
+        learner.model.stock.state_dict(), stock.state_dict(), rtol=0, atol=2e-5
+    )
+
+
+def train_as_rank(rank, store, jobs):
+    torch.set_num_threads(1)
+    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=3)
+    return [train(job, ranks=Ranks(CPU.device, rank, 3)) for job in jobs]
+
+
+def test_three_ranks_equal_one_even_with_fewer_examples_than_ranks(
+    job, tmp_path, prose, monkeypatch
+):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    small = deepcopy(job) | {"batch": {"examples": 2}}
+    small["data"] |= {
+        "train": write_lines(tmp_path / "one.txt", prose[:1]),
+        "overflow": "keep_start",
+    }
+    expected = [train(job), train(small)]
+    with ProcessPoolExecutor(3, get_context("spawn")) as pool:
+        ranks = list(
+            pool.map(train_as_rank, range(3), [tmp_path / "store"] * 3, [[job, small]] * 3)
+        )
+    for outcomes in ranks:
+        for outcome, alone in zip(outcomes, expected, strict=True):
+            assert_agree(outcome, alone)
+
+
+def test_a_batch_with_no_target_leaves_the_weights_finite(job):
+    learner, batches, _ = set_up(job, "task.mask_prob=1e-12")
+    result = learner.step(next(batches))
+    assert (result.loss, result.targets, result.grad_norm) == (None, 0, 0)
+    assert all(weights.isfinite().all() for weights in learner.model.parameters())
+
+
+def test_a_loss_that_is_not_finite_changes_no_weight(job):
+    learner, batches, _ = set_up(job)
+    learner.model.stock.decoder.bias.data[7] = torch.inf
+    before = deepcopy(learner.model.state_dict())
+    with pytest.raises(JobError, match="Step 1: the loss is nan"):
+        learner.step(next(batches))
+    torch.testing.assert_close(learner.model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_bf16_is_near_fp32_and_is_not_fp32(job):
+    exact, rough = train(job), train(job, "train.precision=bf16")
+    assert exact[0][0].loss != rough[0][0].loss
+    assert_agree(exact, rough, tolerance=0.02)
+
+
+def test_muon_takes_the_hidden_matrices_only(job):
+    learner, batches, _ = set_up(job, "train.optimizer=muon")
+    learner.step(next(batches))
+    by_muon = {key for key in learner.optimizer.state() if key.endswith("momentum_buffer")}
+    assert len(by_muon) == 2 * 4 + 1
+    assert not any("embeddings" in key or "decoder" in key for key in by_muon)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 0.03)])
+def test_a_gpu_agrees_with_the_cpu(job, precision, tolerance):
+    on_gpu = train(job, f"train.precision={precision}", ranks=Ranks(torch.device("cuda")))
+    assert_agree(on_gpu, train(job), tolerance)

@@ -1,0 +1,61 @@
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from pipelines.errors import InputError
+from tests.support import dataset, texts
+
+ROWS = [f"row {number}" for number in range(50)] + [None]
+
+
+def write_ipc(opener):
+    def write(table, path):
+        with opener(str(path), table.schema) as writer:
+            writer.write_table(table, max_chunksize=7)
+
+    return write
+
+
+WRITERS = {
+    "a.parquet": lambda table, path: pq.write_table(table, path, row_group_size=7),
+    "file.arrow": write_ipc(pa.ipc.new_file),
+    "stream.arrow": write_ipc(pa.ipc.new_stream),
+}
+
+
+@pytest.fixture(params=WRITERS)
+def write(request, tmp_path):
+    def write(**columns):
+        WRITERS[request.param](pa.table(columns), path := tmp_path / request.param)
+        return path
+
+    return write
+
+
+@pytest.mark.parametrize(
+    "kind", [pa.string(), pa.large_string(), pa.dictionary(pa.int8(), pa.string())]
+)
+def test_a_table_gives_its_text_column_however_it_is_cut(write, kind, monkeypatch):
+    path = write(number=range(len(ROWS)), body=pa.array(ROWS, kind))
+    assert texts(path, text="body") == ROWS
+    monkeypatch.setattr("pipelines.dataset.PIECE_BYTES", 20)
+    data = dataset(path, text="body")
+    assert len(data.cut(data.files[0])) > 1
+    assert texts(path, text="body") == ROWS
+
+
+def test_a_missing_column_is_named_with_those_there_are(write):
+    with pytest.raises(InputError, match='no column is called "text"; it has title, body'):
+        texts(write(title=["a"], body=["b"]))
+
+
+def test_a_column_of_numbers_is_refused(write):
+    with pytest.raises(InputError, match="it holds int64, not text"):
+        texts(write(text=[1]))
+
+
+def test_a_truncated_table_is_an_error_and_not_a_shorter_corpus(write):
+    path = write(text=ROWS)
+    path.write_bytes(path.read_bytes()[:-101])
+    with pytest.raises(InputError, match="is not a whole"):
+        texts(path)

@@ -1,0 +1,39 @@
+import subprocess
+import sys
+
+import pytest
+
+from orchestrator.job_file import load_job
+from tests.support import ROOT
+
+
+def imported_by(code):
+    program = f"import sys\n{code}\nprint(*sys.modules)"
+    names = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).split()
+    return {name.split(".")[0] for name in names}
+
+
+def test_pipelines_import_neither_torch_nor_the_orchestrator():
+    modules = imported_by(
+        "import importlib, pkgutil, pipelines\n"
+        "for module in pkgutil.walk_packages(pipelines.__path__, 'pipelines.'):\n"
+        "    importlib.import_module(module.name)"
+    )
+    assert {"ray", "tokenizers", "lmdb"} <= modules
+    assert not modules & {"torch", "transformers", "mlflow", "orchestrator"}
+
+
+def test_training_needs_neither_ray_nor_mlflow():
+    modules = imported_by("import orchestrator.training.loop, orchestrator.tasks.masked_lm")
+    assert "torch" in modules
+    assert not modules & {"ray", "mlflow"}
+
+
+def test_help_waits_for_no_large_library():
+    modules = imported_by("import orchestrator.cli")
+    assert not modules & {"torch", "transformers", "ray", "mlflow", "pyarrow", "numpy", "pydantic"}
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("jobs/*.yaml")), ids=lambda path: path.name)
+def test_every_shipped_job_parses(path):
+    assert load_job(path).name == path.stem
