@@ -14,7 +14,6 @@ from orchestrator.tracking import Tracker
 from orchestrator.training.loop import Assignment
 from orchestrator.training.options import Schedule, default_warmup
 from pipelines.cache import Corpus
-from pipelines.errors import InputError
 from pipelines.order import Order
 from pipelines.storage import write_text
 
@@ -46,24 +45,18 @@ def run_job(job: Job) -> dict[str, Any]:
     with folder.claim(), Cluster(job, folder.ray_log, terminal) as cluster:
         corpora = inputs.corpora(cluster.map, terminal)
         earlier = folder.record()
+        earlier_id = earlier.mlflow_run_id if earlier else None
         began = earlier.first_steps if earlier and folder.has_results else 0
         job = _with_length(_with_defaults(inputs), corpora["train"], began)
         steps, digests = job.train.steps or 0, inputs.digests(corpora)
         folder.refuse_changes(job, digests)
 
-        summary = folder.summary()
-        if folder.model.exists() and summary.get("status") == "finished":
-            if summary["steps"] == steps:
-                terminal.say(f"{folder.path} is finished. Raise train.steps to extend it.")
-                return summary
-            if folder.checkpoints.latest() < summary["steps"]:
-                raise InputError(
-                    f"{folder.path} has lost its last checkpoint, so it cannot be extended. Start another run, with model.pretrained={folder.path}."
-                )
+        if folder.is_finished_at(steps):
+            terminal.say(f"{folder.path} is finished. Raise train.steps to extend it.")
+            return folder.summary()
 
-        resumes = bool(folder.checkpoints.latest())
         tracker = Tracker(
-            job, earlier and earlier.mlflow_run_id, resumes=resumes, terminal=terminal
+            job, earlier_id, resumes=folder.checkpoints.latest() > 0, terminal=terminal
         )
         folder.begin(job, Record(tracker.run_id, began or steps, digests))
         if inputs.trained_tokenizer:
@@ -116,6 +109,7 @@ def _train(
         status = "finished"
     except (KeyboardInterrupt, SystemExit):
         status = "stopped"
+        terminal.say(f"Stopped. The same command goes on from step {folder.checkpoints.latest()}.")
         raise
     finally:
         # MLflow first: a job whose summary says "finished" is never opened again.

@@ -17,8 +17,8 @@ _MAX_TEMP_PATH = 24  # Ray's sockets lie some 80 bytes deeper, and their paths h
 
 
 @contextmanager
-def local_ray(**options: Any) -> Iterator[Any]:
-    """Starts Ray and connects to it. `options` go to `ray.init`, whose result is yielded."""
+def local_ray(dashboard_port: int | None = None) -> Iterator[Any]:
+    """Starts Ray and connects to it. With a dashboard it takes submitted jobs too."""
     with ExitStack() as stack:
         short = len(tempfile.gettempdir()) <= _MAX_TEMP_PATH
         scratch = stack.enter_context(
@@ -27,7 +27,7 @@ def local_ray(**options: Any) -> Iterator[Any]:
             )
         )
         # With no dashboard, Ray Train would look for the API of any other cluster on this machine.
-        # This port is ours and never listens. Train warns of that every second, so the log skips it.
+        # This port is ours and never listens. Train's warnings about that are kept from the log.
         dead_end = stack.enter_context(socket.socket())
         dead_end.bind(("127.0.0.1", 0))
         api = f"http://127.0.0.1:{dead_end.getsockname()[1]}"
@@ -35,7 +35,7 @@ def local_ray(**options: Any) -> Iterator[Any]:
         stack.enter_context(
             environment(
                 RAY_ADDRESS=None,
-                RAY_API_SERVER_ADDRESS=None if options.get("include_dashboard") else api,
+                RAY_API_SERVER_ADDRESS=None if dashboard_port else api,
                 RAY_DEDUP_LOGS_SKIP_REGEX="Failed to query Ray Train Controller actor state",
                 RAY_USAGE_STATS_ENABLED="0",
                 RAY_USAGE_STATS_REPORT_URL="off",
@@ -61,8 +61,10 @@ def local_ray(**options: Any) -> Iterator[Any]:
             context = ray.init(
                 address="local",
                 runtime_env=workers,
+                num_cpus=max(2, usable_cpus()),  # one is for the feed
                 _temp_dir=scratch,
-                **{"include_dashboard": False} | options,
+                include_dashboard=dashboard_port is not None,
+                dashboard_port=dashboard_port,
             )
         yield context
 
@@ -84,6 +86,14 @@ def environment(**variables: str | None) -> Iterator[None]:
         yield
     finally:
         apply(before)
+
+
+def usable_cpus() -> int:
+    """Within a container's limit, and within what a batch system has pinned this process to."""
+    from ray._private.utils import get_num_cpus
+
+    cpus = int(get_num_cpus())
+    return min(cpus, len(os.sched_getaffinity(0))) if sys.platform == "linux" else cpus
 
 
 def _reload_ray_settings() -> None:

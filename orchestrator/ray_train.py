@@ -5,7 +5,7 @@ import shutil
 import threading
 import traceback
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -17,6 +17,7 @@ import torch
 from ray.train import DataConfig, FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
 from ray.train.torch import TorchConfig, TorchTrainer
 
+from orchestrator.local_ray import usable_cpus
 from orchestrator.ray_backend import FileStoreConfig
 from orchestrator.terminal import quiet_libraries
 from orchestrator.training.loop import Assignment, train
@@ -24,6 +25,7 @@ from orchestrator.training.ranks import Ranks
 from pipelines.errors import InputError, JobError, one_line
 from pipelines.feed import Batch, Feed
 from pipelines.ray_data import feed_dataset, feed_options
+from pipelines.storage import write_text
 
 # By default glibc gives each large tensor back to the kernel, and page faults dominate a CPU step.
 ALLOCATOR = {
@@ -31,6 +33,7 @@ ALLOCATOR = {
     "MALLOC_TRIM_THRESHOLD_": str(1 << 36),
     "MALLOC_ARENA_MAX": "1",
 }
+_AWAITED = "awaited"  # a file that is there for as long as the driver waits for the workers
 
 
 def ray_trainer(
@@ -44,7 +47,7 @@ def ray_trainer(
 
     # A closure, since Ray's controller would unpickle a config, and import all that is in it.
     def work() -> None:
-        _work(assignment, feeds)
+        _work(assignment, feeds, scratch / _AWAITED)
 
     trainer = TorchTrainer(
         work,
@@ -68,8 +71,10 @@ def _scaling(workers: int | None) -> ScalingConfig:
     workers = workers or gpus or 1
     if workers > gpus > 0:
         raise InputError(f"cluster.workers: {workers} is more than the {gpus} GPUs. Lower it.")
+    if (total := resources.get("CPU", 0)) < 2:
+        raise InputError(f"The Ray cluster has {total:g} CPUs. A job needs 2, one for its feed.")
     # Workers that reserved every CPU would starve their own feed. Threads do not go by this share.
-    cpus = min(1.0, resources.get("CPU", 0) / 2 / workers)
+    cpus = min(1.0, total / 2 / workers)
     return ScalingConfig(
         num_workers=workers,
         use_gpu=gpus > 0,
@@ -87,6 +92,7 @@ def _fit(trainer: TorchTrainer, scratch: Path, log: Path) -> None:
         except BaseException as error:
             outcome.set_exception(error)
 
+    write_text(scratch / _AWAITED, "")
     # On the main thread, fit() would take over Ctrl-C and exit with 0.
     threading.Thread(target=fit, daemon=True).start()
     try:
@@ -104,20 +110,22 @@ def _fit(trainer: TorchTrainer, scratch: Path, log: Path) -> None:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _work(assignment: Assignment, feeds: dict[str, Feed]) -> None:
+def _work(assignment: Assignment, feeds: dict[str, Feed], awaited: Path) -> None:
     quiet_libraries()
     neighbours = ray.train.get_context().get_local_world_size()
-    torch.set_num_threads(max(1, ray._private.utils.get_num_cpus() // neighbours))
+    torch.set_num_threads(max(1, usable_cpus() // neighbours))
     ranks = Ranks.current()
 
-    def batches(name: str) -> Iterable[Batch]:
+    def batches(name: str) -> Iterator[Batch]:
         if not feeds[name].steps:
-            return ()
-        rows = ray.train.get_dataset_shard(name).iter_batches(
-            batch_size=None, batch_format="pyarrow"
-        )
-        return feeds[name].receive(rows, ranks.rank)
+            return
+        shard = ray.train.get_dataset_shard(name)
+        rows = shard.iter_batches(batch_size=None, batch_format="pyarrow")
+        for batch in feeds[name].receive(rows, ranks.rank):
+            # A caller who is interrupted, as in a notebook, may keep its Ray connected.
+            if ranks.leads and not awaited.exists():
+                raise JobError("The driver has stopped.")
+            yield batch
 
-    train(
-        assignment, batches("train"), partial(batches, "valid") if "valid" in feeds else None, ranks
-    )
+    valid = partial(batches, "valid") if "valid" in feeds else None
+    train(assignment, batches("train"), valid, ranks)

@@ -77,6 +77,17 @@ class RunFolder:
         path = self.path / "summary.json"
         return read_json(path) if path.exists() else {}
 
+    def is_finished_at(self, steps: int) -> bool:
+        summary = self.summary()
+        if not (self.model.exists() and summary.get("status") == "finished"):
+            return False
+        if steps != summary["steps"] > self.checkpoints.latest():
+            raise InputError(
+                f"{self.path} has lost its last checkpoint, so it cannot be extended. "
+                f"Start another run from its weights, with model.pretrained={self.path}."
+            )
+        return steps == summary["steps"]
+
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         write_json(self.path / "summary.json", summary)
 

@@ -69,7 +69,7 @@ class Data(Section):
 class Model(Section):
     architecture: str | None = None
     pretrained: Location | None = None
-    config: dict[str, Any] = {}
+    config: dict[str, Any] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:
@@ -177,7 +177,7 @@ class Job(Section):
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested mappings as one, with dotted keys."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
         nested = isinstance(value, dict)
         flat |= flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}

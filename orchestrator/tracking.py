@@ -126,10 +126,10 @@ class Tracker:
     def _open(self, earlier_id: str | None, resumes: bool) -> Any:
         earlier = self._find(earlier_id) if earlier_id else None
         if earlier and resumes:
-            self._client.update_run(earlier_id, status="RUNNING")
+            self._client.update_run(earlier.info.run_id, status="RUNNING")
             return earlier
         if earlier and earlier.info.status == "RUNNING":
-            self._client.set_terminated(earlier_id, "KILLED")
+            self._client.set_terminated(earlier.info.run_id, "KILLED")
         tracking = self._job.tracking
         if experiment := self._client.get_experiment_by_name(tracking.experiment):
             experiment_id = experiment.experiment_id

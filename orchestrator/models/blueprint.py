@@ -34,9 +34,7 @@ class Blueprint:
     def of(cls, auto_class: str, job: Job, tokenizer: Tokenizer) -> Self:
         spec, auto = job.model, getattr(transformers, auto_class)
         base = (
-            _load_config(spec.pretrained)
-            if spec.pretrained
-            else _default_config(auto, spec.architecture)
+            _load_config(spec.pretrained) if spec.pretrained else _default_config(spec.architecture)
         )
         if type(base) not in auto._model_mapping:
             raise InputError(
@@ -63,9 +61,10 @@ class Blueprint:
         positions = getattr(config, "max_position_embeddings", None)
         positions = positions and positions - first_position(outline)
         if positions is not None and job.data.max_length > positions:
+            other_fix = "" if spec.pretrained else ", or raise model.config.max_position_embeddings"
             raise InputError(
                 f"data.max_length: {job.data.max_length} is beyond the model's {positions} "
-                f"positions. Lower it{'' if spec.pretrained else ', or raise model.config.max_position_embeddings'}."
+                f"positions. Lower it{other_fix}."
             )
         return cls(auto_class, config, spec.pretrained, positions)
 
@@ -95,9 +94,8 @@ class Blueprint:
             ) from None
         if not (missing := sorted(loading["missing_keys"])):
             return stock, []
-        return stock, [
-            f"{len(missing)} tensors start fresh, as {self.pretrained} lacks them: {missing[0]} and others."
-        ]
+        fresh = f"{missing[0]} and {len(missing) - 1} more tensors start fresh"
+        return stock, [f"{fresh}, as {self.pretrained} lacks them."]
 
     def save(self, stock: Any, tokenizer: StockTokenizer, folder: Path) -> None:
         stock.save_pretrained(folder)
@@ -106,7 +104,7 @@ class Blueprint:
         tokenizer.save_pretrained(folder)
 
 
-def _default_config(auto: Any, architecture: str | None) -> Any:
+def _default_config(architecture: str | None) -> Any:
     name = str(architecture).lower()
     if name not in transformers.CONFIG_MAPPING:
         hint = suggest(name, transformers.CONFIG_MAPPING.keys())
@@ -146,7 +144,7 @@ def _check_settings(base: Any, settings: dict[str, Any]) -> None:
             problem = f"{base.model_type} has no such key. {suggest(key, known)}"
         elif "dropout" in key and is_number and not 0 <= value < 1:
             problem = f"it must be at least 0 and below 1, not {value}."
-        elif _COUNT.fullmatch(key) and getattr(base, key, 1) and is_number and value < 1:
+        elif _COUNT.fullmatch(key) and is_number and value < 1 and getattr(base, key, 1) != 0:
             problem = f"it must be at least 1, not {value}."
         elif key.endswith(("_eps", "_range", "_theta")) and is_number and not value > 0:
             problem = f"it must be above 0, not {value}."

@@ -44,15 +44,14 @@ class Learner:
         parameters = self.optimizer.parameters.values()
         sizes = [parameter.numel() for parameter in parameters]
         self._gradient = torch.zeros(sum(sizes), device=ranks.device)
-        for parameter, share in zip(parameters, self._gradient.split(sizes), strict=True):
+        self._shares = self._gradient.split(sizes)
+        for parameter, share in zip(parameters, self._shares, strict=True):
             parameter.grad = share.view_as(parameter)
 
     def step(self, batch: Batch) -> StepResult:
         loss, targets, tokens, padding, digest = self.ranks.add_up(self._backward(batch)).tolist()
         gradient = self.ranks.add_up(self._gradient).div_(max(targets, 1))
-        norm = torch.nn.utils.get_total_norm(
-            [p.grad for p in self.optimizer.parameters.values()]
-        ).item()
+        norm = torch.nn.utils.get_total_norm(self._shares).item()
         require_finite(batch.step, {"loss": loss, "gradient": norm})
         if 0 < (clip := self.schedule.options.clip) < norm:
             gradient.mul_(clip / norm)

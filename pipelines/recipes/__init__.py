@@ -1,7 +1,7 @@
 """Recipes: how a task turns records into examples. One module for each task."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 
@@ -10,7 +10,7 @@ from pipelines.section import Section
 from pipelines.sources.records import Records
 from pipelines.tally import Tally
 
-Examples = pa.RecordBatch
+Examples: TypeAlias = pa.RecordBatch
 """A row for each example, with whatever columns the recipe needs, and `length`.
 
 `length` is the number of tokens that the model will see, on all its sides. It is all that the

@@ -1,4 +1,4 @@
-"""Lines of UTF-8 in a byte range. Only a line feed ends one; a range owns those that start in it."""
+"""Lines of UTF-8. Only a line feed ends one, and a byte range owns those that start in it."""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 
@@ -17,7 +17,7 @@ TOO_LONG = f"the record is over {MAX_RECORD_BYTES >> 20} MiB. Break it into docu
 Span = tuple[Any, ...]
 """A part of a file in its format's own terms, as plain data."""
 
-Records = pa.RecordBatch
+Records: TypeAlias = pa.RecordBatch
 """A string column for each field that the task reads. Null stands for an empty record."""
 
 

@@ -51,7 +51,7 @@ def as_records(file: File, batches: Iterable[pa.RecordBatch], row: int) -> Itera
     """Chunks of batches that hold the fields' columns, in order, from the 0-based `row` on."""
     for batch in batches:
         columns = [column.cast(pa.large_string()) for column in batch.columns]
-        sizes = sum(pc.binary_length(column).fill_null(0).to_numpy() for column in columns)
+        sizes = np.sum([pc.binary_length(column).fill_null(0).to_numpy() for column in columns], 0)
         if len(too_long := np.flatnonzero(sizes > MAX_RECORD_BYTES)):
             raise file.error(f"row {row + too_long[0] + 1}", TOO_LONG)
         start = 0

@@ -1,7 +1,10 @@
 """Jobs on a Ray that is already running. They share one."""
 
+import os
+import signal
 import socket
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -10,7 +13,7 @@ import orchestrator
 from orchestrator.local_ray import local_ray
 from orchestrator.run_folder import RunFolder
 from pipelines.errors import JobError
-from tests.end_to_end.processes import SAMESTEP, Command, write_job
+from tests.end_to_end.processes import SAMESTEP, Command, wait_until, write_job
 from tests.support import assert_same_weights, steps_of, write_lines
 
 EXACT = {
@@ -23,7 +26,7 @@ EXACT = {
 def cluster():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    with local_ray(include_dashboard=True, dashboard_port=port) as context:
+    with local_ray(dashboard_port=port) as context:
         yield context
 
 
@@ -63,6 +66,20 @@ def test_a_bad_record_deep_in_a_file_is_reported_once(cluster, job, tmp_path):
     joined, refusal = command.stderr.splitlines()
     assert joined.startswith("Joining Ray")
     assert "deep.jsonl, line 4001: not JSON" in refusal
+
+
+def test_an_interrupted_caller_who_keeps_ray_leaves_no_worker_training(cluster, job, output):
+    folder = RunFolder(output / job["name"])
+
+    def interrupt():
+        wait_until(folder.checkpoints.latest)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=interrupt, daemon=True).start()
+    with pytest.raises(KeyboardInterrupt):
+        orchestrator.run(job, ["train.steps=100000", "cluster.workers=1", "data.valid=null"])
+    with folder.claim():  # which would find the worker's lock taken
+        assert folder.summary()["status"] == "stopped"
 
 
 def test_a_loss_that_is_not_finite_comes_back_from_the_workers_as_a_message(cluster, job, output):

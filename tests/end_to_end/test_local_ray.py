@@ -49,7 +49,7 @@ def test_a_run_killed_past_its_first_epoch_ends_with_the_bits_of_a_calm_one(job,
     with Command(command, tmp_path) as resumed:
         summary = json.loads(resumed.finish())
         assert not resumed.family()
-    assert 25 * 512 > summary["data"]["train"]["tokens"]
+    assert summary["data"]["train"]["tokens"] < 25 * 512
     assert "Resuming from step" in resumed.stderr
     assert all(word not in resumed.stderr for word in ("INFO", "WARNING", "pid=", "\x1b"))
     assert "pid=" in folder.ray_log.read_text()
@@ -72,8 +72,10 @@ def test_a_run_killed_past_its_first_epoch_ends_with_the_bits_of_a_calm_one(job,
     ]
 
 
-def test_sigterm_stops_a_run_and_leaves_no_process(job, output, tmp_path):
-    job |= {"cluster": {}, "train": {"steps": 10**6, "checkpoint_every": 25}}
+def test_a_long_run_starts_and_evaluates_until_sigterm_ends_every_process(job, output, tmp_path):
+    # By its first evaluation, the training feed is as far ahead as it may be.
+    train = {"steps": 10**7, "checkpoint_every": 40, "evaluate_every": 40}
+    job |= {"cluster": {"workers": 3}, "batch": {"tokens": 4096}, "train": train}
     folder = RunFolder(output / job["name"])
     with Command([*SAMESTEP, "run", write_job(job, tmp_path)], tmp_path) as command:
         command.wait_for(folder.checkpoints.latest)

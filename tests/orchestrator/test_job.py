@@ -74,7 +74,7 @@ def test_a_stopped_run_resumes_to_the_same_bits_in_the_same_mlflow_run(job, outp
     calm = job | {"name": f"calm-{optimizer}"}
     expected = orchestrator.run(calm)
     stopped, client = run_until(23, job), mlflow_client(output)
-    assert 16 * 512 > expected["data"]["train"]["tokens"]  # so it resumes past the first epoch
+    assert expected["data"]["train"]["tokens"] < 16 * 512  # so it resumes past the first epoch
     assert (stopped["status"], stopped["steps"]) == ("stopped", 22)
     assert client.get_run(stopped["mlflow_run_id"]).info.status == "KILLED"
 
@@ -105,6 +105,14 @@ def test_a_finished_job_does_nothing_and_more_steps_extend_it(job, output):
         mlflow_client(output).get_run(first["mlflow_run_id"]).data.tags["resumed.train.steps"]
         == "40"
     )
+
+
+def test_a_finished_run_without_checkpoints_is_not_trained_over(job):
+    summary = orchestrator.run(job)
+    shutil.rmtree(folder_of(job) / "checkpoints")
+    assert orchestrator.run(job) == summary
+    with pytest.raises(InputError, match="has lost its last checkpoint"):
+        orchestrator.run(job, ["train.steps=40"])
 
 
 @pytest.fixture(scope="module")
