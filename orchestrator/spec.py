@@ -45,12 +45,16 @@ def _located(name: str) -> str:
     return str(path) if is_path else name
 
 
+def _is_number(given: Any) -> bool:
+    return isinstance(given, int | float) or bool(re.fullmatch(r"0?\.\d+", str(given)))
+
+
 Folder = Annotated[Path, AfterValidator(_absolute)]
 Location = Annotated[str, Field(min_length=1), AfterValidator(_located)]
 # A tag in angle brackets picks one side of a union, and is left out of messages.
 Validation = Annotated[
     Annotated[float, Field(gt=0, lt=1), Tag("<share>")] | Annotated[Sources, Tag("<sources>")],
-    Discriminator(lambda given: "<share>" if isinstance(given, int | float) else "<sources>"),
+    Discriminator(lambda given: "<share>" if _is_number(given) else "<sources>"),
 ]
 TokenizerSpec = Annotated[
     Annotated[Location, Tag("<stored>")] | Annotated[TrainedTokenizer, Tag("<trained>")],
@@ -67,7 +71,7 @@ class Data(Section):
 
 
 class Model(Section):
-    architecture: str | None = None
+    architecture: Annotated[str, AfterValidator(str.lower)] | None = None
     pretrained: Location | None = None
     config: dict[str, Any] = Field(default_factory=dict)
 
@@ -132,10 +136,10 @@ class Job(Section):
         given = {"type": given} if isinstance(given, str) else given
         if not isinstance(given, dict):
             return given
-        if (kind := given.get("type")) not in task_types():
-            problem = "this key is missing." if kind is None else f"there is no task {kind}."
-            raise bad_key("type", f"{problem} {suggest(str(kind), task_types())}")
-        return find_task(kind).Options.model_validate(given)
+        if (kind := str(given.get("type") or "").lower()) not in task_types():
+            problem = f"there is no task {kind}." if kind else "this key is missing."
+            raise bad_key("type", f"{problem} {suggest(kind, task_types())}")
+        return find_task(kind).Options.model_validate(given | {"type": kind})
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:

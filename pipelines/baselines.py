@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from pipelines.cache import Corpus
-from pipelines.masking import NO_TARGET, Masking
+from pipelines.masking import NO_TARGET, Masking, require_targets
 from pipelines.ragged import Ragged
 from pipelines.recipes import Examples
 
@@ -39,8 +39,7 @@ def masked_baselines(
         evidence += np.log(
             (kept * (seen == labels) + swapped) / (kept * prior[seen] + swapped)
         ).sum()
-    if not targets:
-        return {}
+    require_targets(targets)
     return {
         "unigram": float(unigram / targets),
         "context_blind": float((unigram - evidence) / targets),

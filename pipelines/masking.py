@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipelines.draws import Draws
+from pipelines.errors import InputError
 from pipelines.ragged import Ragged
 from pipelines.tokenization import Tokenizer
 
@@ -52,6 +53,11 @@ class Masking:
             default=self.tokenizer.roles["mask"],
         )
         return ids.with_values(inputs), ids.with_values(labels)
+
+
+def require_targets(count: float) -> None:
+    if not count:
+        raise InputError("The validation data is so small that no token is masked. Use more.")
 
 
 def _choose(rows: np.ndarray, positions: np.ndarray, share: float, draws: Draws) -> np.ndarray:

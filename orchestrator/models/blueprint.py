@@ -34,7 +34,9 @@ class Blueprint:
     def of(cls, auto_class: str, job: Job, tokenizer: Tokenizer) -> Self:
         spec, auto = job.model, getattr(transformers, auto_class)
         base = (
-            _load_config(spec.pretrained) if spec.pretrained else _default_config(spec.architecture)
+            _load_config(spec.pretrained)
+            if spec.pretrained
+            else _default_config(str(spec.architecture))
         )
         if type(base) not in auto._model_mapping:
             raise InputError(
@@ -104,12 +106,11 @@ class Blueprint:
         tokenizer.save_pretrained(folder)
 
 
-def _default_config(architecture: str | None) -> Any:
-    name = str(architecture).lower()
+def _default_config(name: str) -> Any:
     if name not in transformers.CONFIG_MAPPING:
         hint = suggest(name, transformers.CONFIG_MAPPING.keys())
         hint = hint if hint.endswith("?") else "Give a transformers model type, such as modernbert."
-        raise InputError(f"model.architecture: there is no {architecture}. {hint}")
+        raise InputError(f"model.architecture: there is no {name}. {hint}")
     try:
         return transformers.CONFIG_MAPPING[name]()
     except ValueError as error:

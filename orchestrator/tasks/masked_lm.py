@@ -18,7 +18,7 @@ from pipelines.baselines import masked_baselines
 from pipelines.cache import Corpus
 from pipelines.errors import InputError
 from pipelines.feed import micro_batches
-from pipelines.masking import NO_TARGET
+from pipelines.masking import NO_TARGET, require_targets
 from pipelines.ragged import Ragged
 from pipelines.recipes import Examples
 from pipelines.recipes.masked_lm import MaskedLMOptions, MaskedLMRecipe
@@ -74,8 +74,7 @@ class MaskedLM(Task):
         }
 
     def metrics(self, statistics: Statistics) -> dict[str, float]:
-        if not (targets := statistics["targets"]):
-            raise InputError("No token of the validation data is masked. Use more of it.")
+        require_targets(targets := statistics["targets"])
         return {"loss": statistics["loss"] / targets, "accuracy": statistics["correct"] / targets}
 
     def baselines(self, train: Corpus, valid: Iterable[Examples]) -> dict[str, float]:

@@ -188,6 +188,12 @@ def test_what_a_kill_leaves_half_written_is_ignored(job):
     assert not list(folder.rglob("*.partial"))
 
 
+def test_validation_data_with_no_target_is_refused_before_training(job):
+    with pytest.raises(InputError, match="no token is masked"):
+        orchestrator.run(job, ["task.mask_prob=1e-12"])
+    assert not steps_of(folder_of(job))
+
+
 def test_two_runs_cannot_write_to_one_folder(job):
     with (
         RunFolder(folder_of(job)).claim(),

@@ -33,6 +33,18 @@ def test_a_job_saved_on_windows_is_the_same_job(path):
     assert load_job(path) == clean
 
 
+def test_keywords_in_any_case_and_numbers_in_quotes_are_understood(path):
+    typed = [
+        "task=Masked_LM",
+        "model.architecture=BERT",
+        "train.optimizer=AdamW",
+        "data.overflow=Split",
+        "data.valid='0.1'",
+        "train.steps='5'",
+    ]
+    assert load_job(path, typed) == load_job(path, ["data.overflow=split", "data.valid=0.1"])
+
+
 def test_an_overrides_value_is_yaml(path):
     job = load_job(
         path,
