@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import lmdb
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -46,6 +47,13 @@ def hub(name):
 def write_lines(path, lines):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes("".join(f"{line}\n" for line in lines).encode())
+    return path
+
+
+def write_lmdb(path, values, subdir=False):
+    with lmdb.open(str(path), subdir=subdir) as environment, environment.begin(write=True) as rows:
+        for number, value in enumerate(values):
+            rows.put(str(number).encode(), value)
     return path
 
 

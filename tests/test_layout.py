@@ -1,9 +1,11 @@
+import re
 import subprocess
 import sys
 
 import pytest
 
 from orchestrator.job_file import load_job
+from orchestrator.spec import flatten
 from tests.support import ROOT
 
 
@@ -32,6 +34,13 @@ def test_training_needs_neither_ray_nor_mlflow():
 def test_help_waits_for_no_large_library():
     modules = imported_by("import orchestrator.cli")
     assert not modules & {"torch", "transformers", "ray", "mlflow", "pyarrow", "numpy", "pydantic"}
+
+
+def test_the_reference_lists_every_key_and_no_other():
+    job = load_job(ROOT / "jobs" / "unicore.yaml").model_dump() | {"tokenizer": None}
+    job["model"]["config"] = None
+    listed = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs" / "jobs.md").read_text("utf-8"), re.M)
+    assert sorted(listed) == sorted(flatten(job))
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("jobs/*.yaml")), ids=lambda path: path.name)

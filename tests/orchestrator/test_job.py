@@ -1,6 +1,7 @@
 """Whole jobs, in this process. tests/end_to_end has the same on Ray."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -11,7 +12,16 @@ import orchestrator
 from orchestrator.run_folder import RunFolder
 from orchestrator.training.learner import Learner
 from pipelines.errors import InputError, JobError
-from tests.support import assert_same_weights, mlflow_client, steps_of, write_lines
+from tests.support import (
+    ROOT,
+    assert_same_weights,
+    hub,
+    mlflow_client,
+    shared,
+    steps_of,
+    write_lines,
+    write_lmdb,
+)
 
 
 def folder_of(job):
@@ -229,6 +239,25 @@ def test_epochs_set_the_steps_and_validation_is_optional(job):
     summary = orchestrator.run(job, ["train.epochs=2", "batch.examples=50", "data.valid=null"])
     assert summary["steps"] == -(-2 * summary["data"]["train"]["examples"] // 50)
     assert not [name for name in summary["metrics"] if name.startswith("valid")]
+
+
+def test_the_unicore_job_gives_the_batches_of_the_same_text_under_berts_tokenizer(
+    job, prose, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "data" / "unicore").mkdir(parents=True)
+    (folder / "dict.txt").symlink_to(shared("dictionaries/unicore-dict.txt"))
+    for split, records in (("train", prose[:70]), ("valid", prose[70:110])):
+        write_lmdb(folder / f"{split}.lmdb", map(pickle.dumps, records))
+    small = {key: job[key] for key in ("output", "model", "batch", "cluster")} | {"train.steps": 3}
+    orchestrator.run(ROOT / "jobs" / "unicore.yaml", small)
+    as_text = {
+        "name": job["name"],
+        "data.train": job["data"]["train"],
+        "tokenizer": hub("google-bert/bert-base-uncased"),
+    }
+    orchestrator.run(ROOT / "jobs" / "unicore.yaml", small | as_text)
+    assert_same_weights(Path(job["output"], "unicore"), folder_of(job))
 
 
 def test_another_architecture_trains_padded_and_says_so(job, capsys):

@@ -86,6 +86,13 @@ def test_a_fairseq_dictionary_has_four_implied_tokens_first(tmp_path):
     assert encode(tokenizer, ["the Cat cat"]) == [[0, 4, 5, 3, 2]]
 
 
+def test_a_published_fairseq_dictionary_keeps_its_ids():
+    path = shared("dictionaries/fairseq-dict.txt")
+    words = [line.split(" ")[0] for line in path.read_text("utf-8").splitlines()]
+    ids = for_data(open_tokenizer(str(path))).encode([" ".join(words)]).values
+    assert ids.tolist() == list(range(4, 4 + len(words)))
+
+
 @pytest.mark.parametrize(
     ("lines", "message"),
     [

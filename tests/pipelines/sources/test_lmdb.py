@@ -1,19 +1,11 @@
 import pickle
 
-import lmdb
 import pytest
 
 from pipelines.errors import InputError
-from tests.support import dataset, texts
+from tests.support import dataset, texts, write_lmdb
 
 RECORDS = [f"récord {number}." for number in range(1234)]
-
-
-def write_lmdb(path, values, subdir=False):
-    with lmdb.open(str(path), subdir=subdir) as environment, environment.begin(write=True) as rows:
-        for number, value in enumerate(values):
-            rows.put(str(number).encode(), value)
-    return path
 
 
 @pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
