@@ -12,7 +12,7 @@ from orchestrator.terminal import Terminal, printable, quiet_libraries
 from pipelines.errors import JobError
 
 app = typer.Typer(
-    help="Pretrain text models on Ray from one YAML file.",
+    help="Pretrain and adapt text models on Ray from one YAML file.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -140,7 +140,8 @@ def _print_statistics(data: dict[str, dict[str, float]], as_json: bool) -> None:
     if as_json:
         print(json.dumps(data, indent=2))
         return
-    print(" " * 14 + "".join(f"{split:>16}" for split in data))
+    width = max(16, *(len(split) + 2 for split in data))
+    print(" " * 14 + "".join(f"{split:>{width}}" for split in data))
     for name in data["train"]:
         style = ".3%" if name.endswith("rate") else ","
-        print(f"{name:14}" + "".join(f"{split[name]:>16{style}}" for split in data.values()))
+        print(f"{name:14}" + "".join(f"{split[name]:>{width}{style}}" for split in data.values()))

@@ -41,7 +41,7 @@ class Cluster(ExitStack):
     def trainer(self, assignment: Assignment, feeds: dict[str, Feed]) -> Callable[[], None]:
         """Gets ready, and returns what runs the loop to its end on every worker."""
         if self._workers == 0:
-            valid = feeds["valid"].local if "valid" in feeds else None
+            valid = {split: feed.local for split, feed in feeds.items() if split != "train"}
             alone = replace(Ranks.current(), rank=0, size=1)
             return lambda: train(assignment, feeds["train"].local(), valid, alone)
         self._connect()

@@ -3,14 +3,16 @@
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from pydantic import ValidationError
 
-from orchestrator.inputs import evaluation_feed, find_dataset
+from orchestrator.inputs import evaluation_feed, validation_sets
 from orchestrator.job_file import describe, parse_yaml
 from orchestrator.run_folder import RunFolder
 from orchestrator.spec import Job, Model
@@ -22,46 +24,56 @@ from orchestrator.training.ranks import Ranks
 from pipelines.cache import Corpus, build
 from pipelines.dataset import Dataset
 from pipelines.errors import InputError
+from pipelines.sources.columns import Fields
 from pipelines.sources.discovery import Source
+from pipelines.sources.records import LABEL
 
 
 def evaluate_run(run: Path, data: str | None) -> dict[str, float]:
     terminal = Terminal()
-    task = _open_run(run, terminal)
+    task, columns = _open_run(run, terminal)
     if data:
-        dataset = _dataset("DATA", data, task.job)
-    elif task.job.data.valid:
-        dataset = find_dataset(task.job, "valid")
-    else:
+        source = _source("DATA", data, task.job)
+        datasets = {"valid": Dataset.of("DATA", [source], task.job.task.fields, columns)}
+    elif not (datasets := validation_sets(task.job, columns)):
         raise InputError(f"{run} has no data.valid. Name some: samestep evaluate RUN DATA.")
 
     ranks, recipe = Ranks.current(), task.recipe(training=False)
     with tempfile.TemporaryDirectory() as scratch:
-        corpus = Corpus.of(task.job.cache, dataset, recipe)
-        if not corpus.is_built():
-            corpus = build(Path(scratch), dataset, recipe)
-        feed, model = evaluation_feed(task, corpus), task.build(ranks.device)[0]
-        batches = terminal.track("Evaluating", feed.local(), len(feed.steps))
-        return evaluate(task, model, batches, ranks)
+        sets = {}
+        for split, dataset in datasets.items():
+            corpus = Corpus.of(task.job.cache, dataset, recipe)
+            if not corpus.is_built():
+                corpus = build(Path(scratch), dataset, recipe)
+            feed = evaluation_feed(task, corpus)
+            sets[split] = partial(terminal.track, "Evaluating", feed.local(), len(feed.steps))
+        return evaluate(task, task.load(ranks.device), sets, ranks).metrics
 
 
 @torch.no_grad()
 def predict(run: Path, data: str) -> Iterator[dict[str, Any]]:
-    task = _open_run(run, Terminal())
+    task, columns = _open_run(run, Terminal())
+
+    def unlabelled(source: Source) -> Fields:
+        return {
+            name: column for name, column in task.job.task.fields(source).items() if name != LABEL
+        }
+
     with tempfile.TemporaryDirectory() as scratch:
         if data == "-":
             data = f"{scratch}/standard-input"
             with Path(data).open("wb") as copy:
                 shutil.copyfileobj(sys.stdin.buffer, copy)
-        dataset = _dataset("INPUT", data, task.job)
-        model = task.build(Ranks.current().device)[0].eval()
+        dataset = Dataset.of("INPUT", [_source("INPUT", data, task.job)], unlabelled, columns)
+        model = task.load(Ranks.current().device).eval()
         for records in dataset.records():
             yield from task.predict(model, records)
 
 
-def _open_run(run: Path, terminal: Terminal) -> Task:
+def _open_run(run: Path, terminal: Terminal) -> tuple[Task, Mapping[str, str]]:
+    """The task, with the run's model as its pretrained one; and the training data's columns."""
     folder = RunFolder(run.expanduser().absolute())
-    if not folder.record():
+    if not (record := folder.record()):
         raise InputError(f"{run} is not a run. Give its folder, such as runs/NAME.")
     if not folder.model.is_dir():
         raise InputError(f"{run} has no model yet. Finish it: samestep run {run}/job.yaml")
@@ -69,15 +81,16 @@ def _open_run(run: Path, terminal: Terminal) -> Task:
         terminal.say(f"{run} has been extended and is not finished. This is its earlier model.")
     exported = {"model": Model(pretrained=str(folder.model)), "tokenizer": None}
     job = folder.job().model_copy(update=exported)
-    return find_task(job.task.type)(job, open_tokenizer(str(folder.model), "model"))
+    tokenizer = open_tokenizer(str(folder.model), "model")
+    return find_task(job.task.type)(job, tokenizer), record.columns
 
 
-def _dataset(name: str, given: str, job: Job) -> Dataset:
-    """`given` is a path or a source's mapping. Its columns default to the training data's."""
+def _source(name: str, given: str, job: Job) -> Source:
+    """`given` is a source's mapping, or a path. One that the job names is read as the job did."""
     is_mapping = given.startswith("{") and not Path(given).exists()
-    source = parse_yaml(given, name) if is_mapping else {"path": given}
-    columns = job.data.train[0].model_dump(include=set(job.task.fields))
     try:
-        return Dataset.of(name, [Source.model_validate(columns | source)], job.task.fields)
+        source = Source.model_validate(parse_yaml(given, name) if is_mapping else {"path": given})
     except ValidationError as error:
         raise InputError(describe(name, error)) from None
+    known = chain(job.data.train, *job.data.validation.values())
+    return next((own for own in known if own.path == source.path and not is_mapping), source)

@@ -1,7 +1,7 @@
 """From a spec to its data sets, tokenizer and task. None of this needs Ray."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,6 +18,7 @@ from pipelines.errors import InputError
 from pipelines.feed import Feed
 from pipelines.order import Order
 from pipelines.recipes import Recipe
+from pipelines.sources.discovery import Source
 from pipelines.sources.records import Records
 from pipelines.storage import content_digest, digest, write_text
 from pipelines.tally import Tally
@@ -29,7 +30,7 @@ _EVALUATION_STEP_TOKENS = 1 << 16
 @dataclass(frozen=True)
 class Inputs:
     job: Job
-    datasets: dict[str, Dataset]  # "train" and perhaps "valid"
+    datasets: dict[str, Dataset]  # "train", and perhaps "valid" or each "valid/NAME"
     task: Task
     trained_tokenizer: str | None  # the text of its tokenizer.json
 
@@ -53,8 +54,9 @@ class Inputs:
 
     @classmethod
     def _of(cls, job: Job, train: Callable[[TrainedTokenizer, Dataset], str]) -> Self:
-        splits = ["train", "valid"] if job.data.valid else ["train"]
-        datasets, definition = {split: find_dataset(job, split) for split in splits}, None
+        datasets, definition = {"train": _find_dataset(job, "train", job.data.train)}, None
+        datasets |= validation_sets(job, datasets["train"].files[0].columns)
+        job = job.model_copy(update={"task": job.task.completed(datasets["train"])})
         if isinstance(spec := job.tokenizer, TrainedTokenizer):
             stored = _stored_tokenizer(job, spec, datasets["train"])
             definition = stored.read_text("utf-8") if stored else train(spec, datasets["train"])
@@ -79,29 +81,30 @@ class Inputs:
 
     def corpus(self, split: str, mapper: Mapper, terminal: Terminal) -> Corpus:
         """From the cache, into which `mapper` tokenizes what is missing."""
+        data = self.datasets[split]
 
         def tracked(function: Callable[[Any], Any], items: Any) -> Iterable[Any]:
-            return terminal.track(f"Tokenizing data.{split}", mapper(function, items), len(items))
+            return terminal.track(f"Tokenizing {data.name}", mapper(function, items), len(items))
 
-        return build(self.job.cache, self.datasets[split], self.recipe(split), tracked)
+        return build(self.job.cache, data, self.recipe(split), tracked)
 
     def corpora(self, mapper: Mapper, terminal: Terminal) -> dict[str, Corpus]:
         return {split: self.corpus(split, mapper, terminal) for split in self.datasets}
 
     def digests(self, corpora: dict[str, Corpus]) -> dict[str, str]:
         """For each key that names an input, a digest of what it holds."""
-        digests = {f"data.{split}": corpus.digest for split, corpus in corpora.items()}
+        valid = {split: corpus.digest for split, corpus in corpora.items() if split != "train"}
+        digests = {"data.train": corpora["train"].digest, "data.valid": digest(valid)}
         digests["tokenizer"] = digest(self.task.tokenizer.get_vocab())
         if pretrained := self.job.model.pretrained:
             digests["model.pretrained"] = _model_digest(pretrained)
         return digests
 
 
-def find_dataset(job: Job, split: str) -> Dataset:
-    sources, share = getattr(job.data, split), None
-    if isinstance(held_out := job.data.valid, float):
-        sources, share = job.data.train, Share(held_out, take_held_out=split == "valid")
-    return Dataset.of(f"data.{split}", sources, job.task.fields, share)
+def validation_sets(job: Job, columns: Mapping[str, str]) -> dict[str, Dataset]:
+    """`columns` are those of the training data."""
+    sets = job.data.validation.items()
+    return {split: _find_dataset(job, split, sources, columns) for split, sources in sets}
 
 
 def training_feed(task: Task, corpus: Corpus, steps: range) -> Feed:
@@ -114,9 +117,18 @@ def evaluation_feed(task: Task, corpus: Corpus) -> Feed:
     return Feed(order, task.recipe(training=False), range(1, order.steps_in(1) + 1))
 
 
+def _find_dataset(
+    job: Job, split: str, sources: Iterable[Source], columns: Mapping[str, str] | None = None
+) -> Dataset:
+    data = Dataset.of(f"data.{split.replace('/', '.')}", sources, job.task.fields, columns)
+    if isinstance(held_out := job.data.valid, float):
+        return replace(data, share=Share(held_out, take_held_out=split != "train"))
+    return data
+
+
 def _fit(spec: TrainedTokenizer, sample: Iterable[Records]) -> str:
-    columns = (column for records in sample for column in records.columns)
-    texts = [text for column in columns for text in column.to_pylist() if text and text.strip()]
+    columns = (column for records in sample for column in records.texts)
+    texts = [text for column in columns for text in column if text.strip()]
     if not texts:
         raise InputError("data.train: there is no text to train a tokenizer on. Check the source.")
     return spec.fit(texts).to_str()

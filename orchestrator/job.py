@@ -1,16 +1,18 @@
 """A job from its spec to its summary: prepare, train, evaluate, export, and resume any of them."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from orchestrator.cluster import Cluster, refuse_temporary_folders
 from orchestrator.inputs import Inputs, evaluation_feed, training_feed
 from orchestrator.monitor import Monitor
+from orchestrator.results import Results
 from orchestrator.run_folder import Record, RunFolder
 from orchestrator.spec import BatchSize, Job
+from orchestrator.tasks import Task, find_task
 from orchestrator.terminal import Terminal, quiet_libraries
 from orchestrator.tracking import Tracker
+from orchestrator.training.best import watched_metric
 from orchestrator.training.loop import Assignment
 from orchestrator.training.options import Schedule, default_warmup
 from pipelines.cache import Corpus
@@ -52,43 +54,44 @@ def run_job(job: Job) -> dict[str, Any]:
         folder.refuse_changes(job, digests)
 
         if folder.is_finished_at(steps):
-            terminal.say(f"{folder.path} is finished. Raise train.steps to extend it.")
-            return folder.summary()
+            summary = folder.summary()
+            more = "Raise train.steps to extend it."
+            ended = "Its train.patience ran out." if summary.get("out_of_patience") else more
+            terminal.say(f"{folder.path} is finished. {ended}")
+            return summary
 
         tracker = Tracker(
             job, earlier_id, resumes=folder.checkpoints.latest() > 0, terminal=terminal
         )
-        folder.begin(job, Record(tracker.run_id, began or steps, digests))
+        columns = inputs.datasets["train"].files[0].columns
+        folder.begin(job, Record(tracker.run_id, began or steps, digests, columns))
         if inputs.trained_tokenizer:
             write_text(folder.trained_tokenizer, inputs.trained_tokenizer)
-        summary = _train(replace(inputs, job=job), corpora, cluster, tracker, terminal)
+        task = find_task(job.task.type)(job, inputs.task.tokenizer)
+        summary = _train(task, corpora, cluster, tracker, terminal)
     terminal.say(f"Finished. The model is in {folder.model}.")
     return summary
 
 
 def _train(
-    inputs: Inputs,
-    corpora: dict[str, Corpus],
-    cluster: Cluster,
-    tracker: Tracker,
-    terminal: Terminal,
+    task: Task, corpora: dict[str, Corpus], cluster: Cluster, tracker: Tracker, terminal: Terminal
 ) -> dict[str, Any]:
     """Trains from the last checkpoint on. However that ends, the summary and MLflow say so."""
-    job, task, folder = inputs.job, inputs.task, RunFolder(inputs.job.folder)
+    job, folder = task.job, RunFolder(task.job.folder)
     schedule, done, data = Schedule.of(job.train), folder.checkpoints.latest(), _statistics(corpora)
     feeds = {"train": training_feed(task, corpora["train"], range(done + 1, schedule.steps + 1))}
-    if "valid" in corpora:
-        feeds["valid"] = evaluation_feed(task, corpora["valid"])
+    feeds |= {split: evaluation_feed(task, corpora[split]) for split in job.data.validation}
     folder.journal.rewind(done)
     monitor = Monitor(folder.journal, schedule.steps, tracker, terminal)
-    baselines: dict[str, float] = {}
+    results = Results(task, folder, tracker, terminal)
 
     def summarize(status: str) -> dict[str, Any]:
         summary = {
             "status": status,
             "steps": monitor.step,
+            **results.choice,
             "mlflow_run_id": tracker.run_id,
-            "metrics": dict(sorted((monitor.metrics | _as_metrics(baselines)).items())),
+            "metrics": dict(sorted((monitor.metrics | results.metrics).items())),
             "data": data,
         }
         folder.write_summary(summary)
@@ -98,14 +101,13 @@ def _train(
     try:
         summarize("running")
         tracker.describe(job, data)
-        if valid := feeds.get("valid"):
-            baselines = task.baselines(corpora["train"], (b.examples for b in valid.local()))
-            tracker.log([(0, _as_metrics(baselines))])
+        results.begin(corpora, feeds)
         if done:
             terminal.say(f"Resuming from step {done}.")
         train = cluster.trainer(Assignment(task, schedule, folder, done), feeds)
         with monitor.following():
             train()
+        results.conclude(monitor.step)
         status = "finished"
     except (KeyboardInterrupt, SystemExit):
         status = "stopped"
@@ -115,8 +117,6 @@ def _train(
         # MLflow first: a job whose summary says "finished" is never opened again.
         tracker.close(status)
         summary = summarize(status)
-    if baselines:
-        terminal.say(_verdict(monitor.metrics["valid/loss"], baselines))
     return summary
 
 
@@ -125,11 +125,12 @@ def _with_defaults(inputs: Inputs) -> Job:
     job, task = inputs.job, inputs.task
     size, unit = job.step_size
     data = {"overflow": task.overflow, "cache": job.cache}
+    train = {"lr": job.train.lr or task.default_lr, "keep_best": watched_metric(task)}
     return job.model_copy(
         update={
             "data": job.data.model_copy(update=data),
             "batch": BatchSize.model_validate({unit: size, "micro_tokens": job.micro_tokens}),
-            "train": job.train.model_copy(update={"lr": job.train.lr or task.default_lr}),
+            "train": job.train.model_copy(update=train),
         }
     )
 
@@ -147,19 +148,3 @@ def _with_length(job: Job, corpus: Corpus, first_steps: int) -> Job:
 
 def _statistics(corpora: Mapping[str, Corpus]) -> dict[str, Any]:
     return {split: corpus.statistics for split, corpus in corpora.items()}
-
-
-def _as_metrics(baselines: Mapping[str, float]) -> dict[str, float]:
-    return {f"valid/{name}_loss": loss for name, loss in baselines.items()}
-
-
-def _verdict(loss: float, baselines: Mapping[str, float]) -> str:
-    names = {name.replace("_", "-"): baseline for name, baseline in baselines.items()}
-    listed = ", ".join(f"{name} {baseline:.3f}" for name, baseline in names.items())
-    verdict = f"Validation loss {loss:.3f}. Baselines: {listed}."
-    if unbeaten := [name for name, baseline in names.items() if loss >= baseline]:
-        verdict += (
-            f" The model has not beaten the {' or the '.join(unbeaten)} baseline, so nothing shows "
-            "that it has learned from context. Train longer, or on more data."
-        )
-    return verdict

@@ -127,5 +127,5 @@ def _work(assignment: Assignment, feeds: dict[str, Feed], awaited: Path) -> None
                 raise JobError("The driver has stopped.")
             yield batch
 
-    valid = partial(batches, "valid") if "valid" in feeds else None
+    valid = {split: partial(batches, split) for split in feeds if split != "train"}
     train(assignment, batches("train"), valid, ranks)

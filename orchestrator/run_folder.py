@@ -20,7 +20,7 @@ _ORPHAN_SECONDS = 60
 
 # These keys do not alter the result...
 _FREE = ("name", "output", "cluster", "tracking", "data.cache", "batch.micro_tokens")
-_INTERVALS = ("train.checkpoint_every", "train.keep_checkpoints", "train.evaluate_every")
+_INTERVALS = ("train.checkpoint_every", "train.keep_checkpoints")
 # ...and these say where inputs are, which are compared by content instead. Each may change those
 # after it, so the first that differs is the cause.
 _LOCATIONS = ("model.pretrained", "tokenizer", "data.train", "data.valid")
@@ -35,6 +35,7 @@ class Record:
     mlflow_run_id: str
     first_steps: int  # as planned when training began; the default warm-up stays with these
     inputs: Mapping[str, str]  # a digest of what each of `_LOCATIONS` held
+    columns: Mapping[str, str]  # as found in the training data; other data is read alike
     format: int = FORMAT
 
 
@@ -81,6 +82,8 @@ class RunFolder:
         summary = self.summary()
         if not (self.model.exists() and summary.get("status") == "finished"):
             return False
+        if summary.get("out_of_patience"):
+            return True
         if steps != summary["steps"] > self.checkpoints.latest():
             raise InputError(
                 f"{self.path} has lost its last checkpoint, so it cannot be extended. "
@@ -130,9 +133,12 @@ class RunFolder:
             if inputs and inputs.get(key) != record.inputs.get(key):
                 raise self._changed(key, "its content is not what this run was made with")
         before, now = flatten(read_mapping(self.path / "job.yaml")), flatten(job.to_plain())
+        # With keep_best, it matters which steps are evaluated.
+        free = [*_FREE, *_INTERVALS, *([] if job.train.keep_best else ["train.evaluate_every"])]
+        sections = tuple(f"{key}." for key in (*free, "data.valid"))
         for key in before | now:
             old, new = before.get(key), now.get(key)
-            is_free = key in (*_FREE, *_INTERVALS, *_LOCATIONS) or key.split(".")[0] in _FREE
+            is_free = key in (*free, *_LOCATIONS) or key.startswith(sections)
             is_open = key in _COUNTED and (old is None or new is None)
             extends = key == "train.steps" and not is_open and now[key] > before[key]
             # A run of no steps has had no warm-up.

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Discriminator,
     Field,
     SerializeAsAny,
@@ -21,7 +22,7 @@ from pipelines.errors import suggest
 from pipelines.overflow import Overflow
 from pipelines.recipes import TaskOptions
 from pipelines.section import Section, bad_key
-from pipelines.sources.discovery import Sources
+from pipelines.sources.discovery import Source, Sources
 from pipelines.tokenizer_training import TrainedTokenizer
 
 DATABASE, ARTIFACTS = "mlflow.db", "mlartifacts"
@@ -49,12 +50,27 @@ def _is_number(given: Any) -> bool:
     return isinstance(given, int | float) or bool(re.fullmatch(r"0?\.\d+", str(given)))
 
 
+def _kind_of_validation(given: Any) -> str:
+    if isinstance(given, dict) and given and not given.keys() & Source.model_fields.keys():
+        return "<named>"
+    return "<share>" if _is_number(given) else "<sources>"
+
+
+def _check_names(given: dict[Any, Any]) -> dict[str, Any]:
+    for name in given:
+        if not re.fullmatch(r"\w[\w-]{0,39}", str(name)):
+            raise ValueError(f"{name!r} cannot name a set. Use up to 40 letters, digits, _ and -.")
+    return {str(name): sources for name, sources in given.items()}
+
+
 Folder = Annotated[Path, AfterValidator(_absolute)]
 Location = Annotated[str, Field(min_length=1), AfterValidator(_located)]
 # A tag in angle brackets picks one side of a union, and is left out of messages.
 Validation = Annotated[
-    Annotated[float, Field(gt=0, lt=1), Tag("<share>")] | Annotated[Sources, Tag("<sources>")],
-    Discriminator(lambda given: "<share>" if _is_number(given) else "<sources>"),
+    Annotated[float, Field(gt=0, lt=1), Tag("<share>")]
+    | Annotated[Sources, Tag("<sources>")]
+    | Annotated[dict[str, Sources], BeforeValidator(_check_names), Tag("<named>")],
+    Discriminator(_kind_of_validation),
 ]
 TokenizerSpec = Annotated[
     Annotated[Location, Tag("<stored>")] | Annotated[TrainedTokenizer, Tag("<trained>")],
@@ -68,6 +84,15 @@ class Data(Section):
     max_length: int = Field(128, ge=1, le=1 << 20)
     overflow: Overflow | None = None
     cache: Folder | None = None
+
+    @property
+    def validation(self) -> dict[str, tuple[Source, ...]]:
+        """The sources of each validation set, by the name that its metrics start with."""
+        if isinstance(self.valid, dict):
+            return {f"valid/{name}": sources for name, sources in self.valid.items()}
+        if isinstance(self.valid, float):
+            return {"valid": self.train}
+        return {"valid": self.valid} if self.valid else {}
 
 
 class Model(Section):
@@ -180,10 +205,10 @@ class Job(Section):
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested mappings as one, with dotted keys."""
+    """Nested mappings as one, with dotted keys. A task's own are values: their keys are labels."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
-        nested = isinstance(value, dict)
+        nested = isinstance(value, dict) and prefix != "task."
         flat |= flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
     return flat
 

@@ -1,5 +1,6 @@
 """Opening whatever a job names as its tokenizer, as one that stock transformers can save."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,15 @@ def as_stock(backend: tokenizers.Tokenizer) -> StockTokenizer:
 def for_data(stock: StockTokenizer) -> Tokenizer:
     ids = {role: getattr(stock, f"{role}_token_id") for role in _ROLES}
     return Tokenizer.of(stock.backend_tokenizer, {r: i for r, i in ids.items() if i is not None})
+
+
+def require_roles(tokenizer: Tokenizer, roles: Iterable[str], user: str) -> None:
+    for role in roles:
+        if role not in tokenizer.roles:
+            raise InputError(
+                f"tokenizer: it has no {role} token, which {user} needs. "
+                f"Use one with {BERT_TOKENS[role]} or {FAIRSEQ_TOKENS[role]}."
+            )
 
 
 def _from_pretrained(location: str, key: str) -> StockTokenizer:

@@ -6,6 +6,7 @@ import os
 import platform
 import sys
 import time
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
@@ -118,6 +119,15 @@ class Tracker:
         if metrics:
             with self._guard():
                 self._client.log_batch(self.run_id, metrics=metrics)
+
+    def attach(self, name: str, content: Any) -> None:
+        """`content` is a matplotlib figure, or plain data if `name` is that of a JSON file."""
+        with self._guard(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing from font")
+            if name.endswith(".json"):
+                self._client.log_dict(self.run_id, content, name)
+            else:
+                self._client.log_figure(self.run_id, content, name)
 
     def close(self, status: str) -> None:
         with self._guard():

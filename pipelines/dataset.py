@@ -1,7 +1,7 @@
 """The records that a job trains or validates on: which files, and which share of them."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import astuple, dataclass
 from functools import cached_property
 from itertools import islice
@@ -10,7 +10,9 @@ from typing import Self
 import numpy as np
 
 from pipelines.draws import mix, to_uniform
+from pipelines.errors import InputError
 from pipelines.sources import FORMATS
+from pipelines.sources.columns import PAIR, Fields, Wanted
 from pipelines.sources.discovery import Source, discover
 from pipelines.sources.records import File, Records, Span
 from pipelines.storage import WHOLE_HASH_BYTES, content_digest, digest
@@ -26,8 +28,7 @@ class Share:
     take_held_out: bool
 
     def select(self, records: Records) -> Records:
-        rows = zip(*(column.to_pylist() for column in records.columns), strict=True)
-        texts = ("\n".join(cell or "" for cell in row).strip() for row in rows)
+        texts = ("\n".join(row).strip() for row in zip(*records.texts, strict=True))
         lots = to_uniform(mix("share", np.array([zlib.crc32(text.encode()) for text in texts])))
         return records.filter((lots < self.held_out) == self.take_held_out)
 
@@ -53,11 +54,22 @@ class Dataset:
 
     @classmethod
     def of(
-        cls, name: str, sources: Iterable[Source], fields: Sequence[str], share: Share | None = None
+        cls,
+        name: str,
+        sources: Iterable[Source],
+        fields_of: Callable[[Source], Fields],
+        training: Mapping[str, str] | None = None,
     ) -> Self:
-        return cls(
-            name, tuple(f for source in sources for f in discover(source, fields, name)), share
-        )
+        """Columns that a source leaves open are looked for first under their `training` names."""
+        files: list[File] = []
+        for source in sources:
+            fields, known = fields_of(source), training or (files[0].columns if files else {})
+            if known and PAIR in fields and PAIR not in known:
+                raise InputError(f"{name}: data.train starts with single texts. Name one column.")
+            if PAIR in known:
+                fields = {**fields, PAIR: fields.get(PAIR)}
+            files += discover(source, Wanted(fields, known), name)
+        return cls(name, tuple(files))
 
     @cached_property
     def file_keys(self) -> tuple[str, ...]:
@@ -95,7 +107,7 @@ def _up_to(size: int, pieces: Iterable[Piece]) -> Iterator[Records]:
     for piece in pieces:
         for records in piece.read():
             yield records
-            if (size := size - records.nbytes) <= 0:
+            if (size := size - records.cells.nbytes) <= 0:
                 return
 
 

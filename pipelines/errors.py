@@ -24,6 +24,13 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"Choose from {', '.join(choices)}."
 
 
+def listing(names: Iterable[str], most: int = 20) -> str:
+    """Users' names of columns or labels, short enough for a message."""
+    names = [name[:60] or '""' for name in names]
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more or "none"
+
+
 def one_line(error: object) -> str:
     """A library's error, short enough to stand inside a message of ours."""
     return " ".join(str(error).split())[:300].rstrip(".")

@@ -1,4 +1,4 @@
-"""Choosing the targets of a masked language model, and hiding them."""
+"""Hiding tokens: the targets of a masked language model, and noise for a classifier."""
 
 from dataclasses import dataclass
 
@@ -37,13 +37,16 @@ class Masking:
         unit = np.cumsum(opens_unit) - 1  # [tokens]
         targets = np.flatnonzero(maskable)
         targets = targets[chosen[unit[targets]]]
-        rows = ids.rows[targets]
-        fate = draws.per_token("fate", rows, ids.positions[heads[unit[targets]]])
-        ordinary = self.tokenizer.ordinary_ids
-        pick = draws.per_token("replacement", rows, ids.positions[targets]) * len(ordinary)
-
-        inputs, labels = ids.values.copy(), np.full_like(ids.values, NO_TARGET)
+        labels = np.full_like(ids.values, NO_TARGET)
         labels[targets] = ids.values[targets]
+        return self.hide(ids, targets, heads[unit[targets]], draws), ids.with_values(labels)
+
+    def hide(self, ids: Ragged, targets: np.ndarray, heads: np.ndarray, draws: Draws) -> Ragged:
+        """Masks, replaces or keeps the flat places `targets`. Those with one head share a fate."""
+        rows, ordinary = ids.rows[targets], self.tokenizer.ordinary_ids
+        fate = draws.per_token("fate", rows, ids.positions[heads])
+        pick = draws.per_token("replacement", rows, ids.positions[targets]) * len(ordinary)
+        inputs = ids.values.copy()
         inputs[targets] = np.select(
             [
                 fate < self.leave_unmasked_prob,
@@ -52,7 +55,17 @@ class Masking:
             [ids.values[targets], ordinary[pick.astype(np.int64)]],
             default=self.tokenizer.roles["mask"],
         )
-        return ids.with_values(inputs), ids.with_values(labels)
+        return ids.with_values(inputs)
+
+
+def add_noise(ids: Ragged, tokenizer: Tokenizer, share: float, draws: Draws) -> Ragged:
+    """Picks each token independently, but for an example's ends and the separators in it."""
+    is_inside = (ids.positions > 0) & (ids.positions < ids.lengths[ids.rows] - 1)
+    is_text = ~tokenizer.is_special[ids.values] | (ids.values == tokenizer.roles.get("unk", -1))
+    is_drawn = draws.per_token("noise", ids.rows, ids.positions) < share
+    picked = np.flatnonzero(is_inside & is_text & is_drawn)
+    masking = Masking(tokenizer, share, leave_unmasked_prob=0.1, random_token_prob=0.1)
+    return masking.hide(ids, picked, picked, draws)
 
 
 def require_targets(count: float) -> None:

@@ -43,6 +43,7 @@ class Tally:
             "skipped": self.counts["skipped"],
             "truncated": self.counts["truncated"],
             "split": self.counts["split"],
+            "truncated_rate": self.counts["truncated"] / int(seen[-1]),
             "unknown_rate": self.counts["unknown"] / self.counts["text_tokens"],
             **{
                 f"length_{name}": int(lengths[np.searchsorted(seen, share * seen[-1])])

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import groupby
 from typing import Self
 
 import numpy as np
@@ -68,6 +69,15 @@ class Tokenizer:
         words = Ragged.from_lists([encoding.word_ids for encoding in encoded])
         starts = (words.positions == 0) | (words.values != np.roll(words.values, 1))
         return Ragged.from_lists([encoding.ids for encoding in encoded]), words.with_values(starts)
+
+    def pair_layout(self) -> list[tuple[int | None, int]]:
+        """The id and token type of each token of a pair, with None for each of the two texts."""
+        probe = _parse(self.definition).encode("a", "a")
+        tokens = zip(probe.ids, probe.type_ids, probe.sequence_ids, strict=True)
+        layout: list[tuple[int | None, int]] = []
+        for (text, kind), run in groupby(tokens, lambda token: (token[2], token[1])):
+            layout += [(token[0], kind) for token in run] if text is None else [(None, kind)]
+        return layout
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(_parse(self.definition).decode(ids, skip_special_tokens=False))

@@ -1,20 +1,30 @@
 """Small jobs and corpora that many tests share."""
 
+import csv
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import lmdb
+import pyarrow as pa
 import pytest
 import torch
 from safetensors.torch import load_file
 
+import orchestrator
+from orchestrator.inputs import Inputs
+from orchestrator.job_file import load_job
 from orchestrator.run_folder import RunFolder
+from orchestrator.training.learner import Learner
 from pipelines.cache import build
 from pipelines.dataset import Dataset
+from pipelines.recipes.classification import ClassificationOptions
 from pipelines.recipes.masked_lm import MaskedLMOptions, MaskedLMRecipe
 from pipelines.sources.discovery import Source
+from pipelines.sources.records import File, Records
 
 ROOT = Path(__file__).parent.parent
+MASKED = MaskedLMOptions(type="masked_lm")
 TINY = {
     "hidden_size": 32,
     "num_hidden_layers": 2,
@@ -57,12 +67,31 @@ def write_lmdb(path, values, subdir=False):
     return path
 
 
-def dataset(path, share=None, **source):
-    return Dataset.of("data.train", [Source(path=str(path), **source)], ["text"], share)
+def dataset(path, share=None, task=MASKED, **source):
+    data = Dataset.of("data.train", [Source(path=str(path), **source)], task.fields)
+    return replace(data, share=share)
 
 
 def texts(path, **source):
-    return [t for records in dataset(path, **source).records() for t in records["text"].to_pylist()]
+    return [text for records in dataset(path, **source).records() for text in records["text"]]
+
+
+def labelled(path, **source):
+    """Each record's text, or two texts, and its label."""
+    chunks = dataset(path, task=ClassificationOptions(type="classification"), **source).records()
+    return [row for chunk in chunks for row in zip(*chunk.texts, chunk["label"], strict=True)]
+
+
+def records(**fields):
+    cells = pa.record_batch({name: pa.array(one, pa.string()) for name, one in fields.items()})
+    file = File(Path("a.csv"), "a.csv", "csv", {name: name for name in fields})
+    return Records(cells, file, range(2, len(cells) + 2), "row {}".format)
+
+
+def write_csv(path, rows, **dialect):
+    with path.open("w", encoding="utf-8", newline="") as stream:
+        csv.writer(stream, **dialect).writerows(rows)
+    return path
 
 
 def recipe(tokenizer, max_length=32, overflow="split", **options):
@@ -89,3 +118,25 @@ def mlflow_client(output):
     from mlflow import MlflowClient
 
     return MlflowClient(f"sqlite:///{output}/mlflow.db")
+
+
+def task_of(job, *overrides):
+    return Inputs.sampled(load_job(job, overrides)).task
+
+
+def folder_of(job):
+    return Path(job["output"], job["name"])
+
+
+def run_until(step, job, overrides=(), error=KeyboardInterrupt):
+    take_step = Learner.step
+
+    def step_or_fail(learner, batch):
+        if batch.step == step:
+            raise error
+        return take_step(learner, batch)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(error):
+        patch.setattr(Learner, "step", step_or_fail)
+        orchestrator.run(job, overrides)
+    return RunFolder(folder_of(job)).summary()

@@ -6,6 +6,7 @@ import pytest
 
 from orchestrator.job_file import load_job
 from orchestrator.spec import flatten
+from orchestrator.tasks import find_task, task_types
 from tests.support import ROOT
 
 
@@ -26,7 +27,7 @@ def test_pipelines_import_neither_torch_nor_the_orchestrator():
 
 
 def test_training_needs_neither_ray_nor_mlflow():
-    modules = imported_by("import orchestrator.training.loop, orchestrator.tasks.masked_lm")
+    modules = imported_by("import orchestrator.training.loop, orchestrator.tasks.prompt")
     assert "torch" in modules
     assert not modules & {"ray", "mlflow"}
 
@@ -39,6 +40,9 @@ def test_help_waits_for_no_large_library():
 def test_the_reference_lists_every_key_and_no_other():
     job = load_job(ROOT / "jobs" / "unicore.yaml").model_dump() | {"tokenizer": None}
     job["model"]["config"] = None
+    job["task"] = {
+        key: None for kind in task_types() for key in find_task(kind).Options.model_fields
+    }
     listed = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs" / "jobs.md").read_text("utf-8"), re.M)
     assert sorted(listed) == sorted(flatten(job))
 

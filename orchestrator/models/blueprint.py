@@ -8,13 +8,14 @@ from typing import Any, Self
 import torch
 import transformers
 
-from orchestrator.models.encoders import first_position
+from orchestrator.models.encoders import first_position, token_types
 from orchestrator.spec import Job
 from orchestrator.tokenizer import StockTokenizer
 from pipelines.errors import InputError, one_line, suggest
 from pipelines.tokenization import Tokenizer
 
 _FROM_TOKENIZER = re.compile(r"vocab_size|(pad|bos|eos|cls|sep|mask|unk)_(token_id|index)")
+_FROM_TASK = ("num_labels", "id2label", "label2id", "problem_type")
 _NOT_SETTINGS = re.compile(r"_.*|model_type|architectures|transformers_version|dtype|return_dict")
 _COUNT = re.compile(r".*_size|(num|n)_.*|.*dim|max_position_embeddings|.*_layers|local_attention")
 # ModernBERT takes these, as its published configs have them, but stores them under other names.
@@ -29,9 +30,10 @@ class Blueprint:
     config: Any
     pretrained: str | None
     positions: int | None  # the longest example that the model can take
+    trained_labels: tuple[str, ...]  # of the pretrained model's head, if that is a classifier
 
     @classmethod
-    def of(cls, auto_class: str, job: Job, tokenizer: Tokenizer) -> Self:
+    def of(cls, auto_class: str, job: Job, tokenizer: Tokenizer, **from_task: Any) -> Self:
         spec, auto = job.model, getattr(transformers, auto_class)
         base = (
             _load_config(spec.pretrained)
@@ -44,11 +46,14 @@ class Blueprint:
                 f"Choose a model that suits {job.task.type}."
             )
         _check_settings(base, spec.config)
+        was_classifier = any("SequenceClassification" in name for name in base.architectures or ())
+        labels = tuple(label for _, label in sorted(base.id2label.items())) * was_classifier
         try:
             if spec.pretrained:
+                base = type(base).from_dict(base.to_dict() | from_task)
                 config = type(base).from_dict(base.to_dict() | _canonical(base, spec.config))
             else:
-                config = type(base)(**spec.config, **_token_settings(base, tokenizer))
+                config = type(base)(**spec.config, **from_task, **_token_settings(base, tokenizer))
             _check_heads(config)
             outline = _outline(auto, config)
         except InputError:
@@ -68,7 +73,7 @@ class Blueprint:
                 f"data.max_length: {job.data.max_length} is beyond the model's {positions} "
                 f"positions. Lower it{other_fix}."
             )
-        return cls(auto_class, config, spec.pretrained, positions)
+        return cls(auto_class, config, spec.pretrained, positions, labels)
 
     @property
     def default_lr(self) -> float:
@@ -87,14 +92,19 @@ class Blueprint:
             return auto.from_config(config, **options), []
         try:
             stock, loading = auto.from_pretrained(
-                self.pretrained, config=config, output_loading_info=True, **options
+                self.pretrained,
+                config=config,
+                output_loading_info=True,
+                ignore_mismatched_sizes=bool(self.trained_labels),  # a head for other labels
+                **options,
             )
         except Exception as error:  # the hub, safetensors and torch fail in their own ways
             raise InputError(
                 f"model.pretrained: the weights of {self.pretrained} could not be loaded: "
                 f"{one_line(error)}."
             ) from None
-        if not (missing := sorted(loading["missing_keys"])):
+        resized = (name for name, *_ in loading["mismatched_keys"])
+        if not (missing := sorted([*loading["missing_keys"], *resized])):
             return stock, []
         fresh = f"{missing[0]} and {len(missing) - 1} more tensors start fresh"
         return stock, [f"{fresh}, as {self.pretrained} lacks them."]
@@ -103,6 +113,10 @@ class Blueprint:
         stock.save_pretrained(folder)
         if self.positions:
             tokenizer.model_max_length = min(tokenizer.model_max_length, self.positions)
+        # A stock pipeline gives the model token types only if they are listed here.
+        typed = ["token_type_ids"] if token_types(self.config) > 1 else []
+        tokenizer.init_kwargs["model_input_names"] = ["input_ids", *typed, "attention_mask"]
+        tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"]
         tokenizer.save_pretrained(folder)
 
 
@@ -141,6 +155,8 @@ def _check_settings(base: Any, settings: dict[str, Any]) -> None:
         is_number = isinstance(value, int | float) and not isinstance(value, bool)
         if _FROM_TOKENIZER.fullmatch(key):
             problem = "this comes from the tokenizer. Remove the key."
+        elif key in _FROM_TASK:
+            problem = "this comes from the task's labels. Remove the key."
         elif key not in known:
             problem = f"{base.model_type} has no such key. {suggest(key, known)}"
         elif "dropout" in key and is_number and not 0 <= value < 1:

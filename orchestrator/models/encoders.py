@@ -1,24 +1,18 @@
-"""A stock masked language model, asked only about the positions that matter."""
+"""Driving a stock encoder without padding, or with little where its architecture is unknown."""
 
-from collections.abc import Callable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.functional import cross_entropy
 
 from orchestrator.models.attention import use_packed_attention
 from pipelines.errors import InputError, one_line
 from pipelines.ragged import Ragged
 from pipelines.tokenization import Tokenizer
 
-# The architectures that run unpadded, and what each does after its last layer.
-_HEADS: dict[str, Callable[[Any, torch.Tensor], torch.Tensor]] = {
-    "albert": lambda stock, hidden: stock.predictions(hidden),
-    "bert": lambda stock, hidden: stock.cls(hidden),
-    "modernbert": lambda stock, hidden: stock.decoder(stock.head(hidden)),
-    "roberta": lambda stock, hidden: stock.lm_head(hidden),
-}
+UNPADDED = ("albert", "bert", "modernbert", "roberta")
 _MIN_FILL = 0.75  # of a padded rectangle's width, by each example in it
 _PROBE_TOKENS = 192
 _PROBE_TOLERANCE = 1e-4
@@ -31,7 +25,16 @@ def first_position(stock: Any) -> int:
     return 0 if padding is None else padding + 1
 
 
-class MaskedLanguageModel(torch.nn.Module):
+def token_types(config: Any) -> int:
+    return getattr(config, "type_vocab_size", 0) or 1
+
+
+class Encoder(torch.nn.Module, ABC):
+    """A subclass puts its head on `hidden` if `packed`, and otherwise reads `padded`.
+
+    `types` are the token types, flat as `ids.values` are; None is all zeros.
+    """
+
     def __init__(self, stock: Any) -> None:
         super().__init__()
         self.stock = stock
@@ -41,15 +44,37 @@ class MaskedLanguageModel(torch.nn.Module):
     def device(self) -> torch.device:
         return self.stock.device
 
-    def forward(self, ids: Ragged, places: np.ndarray) -> torch.Tensor:
-        """Logits [places, vocabulary] at some of the flat places in `ids`, which ascend."""
-        if self.packed:
-            return _HEADS[self.stock.config.model_type](self.stock, self._hidden(ids, places))
-        return torch.cat([self._padded(ids, places, rows) for rows in _rectangles(ids.lengths)])
+    @abstractmethod
+    def probe(self, ids: Ragged, types: np.ndarray) -> torch.Tensor:
+        """Some logits for any examples, by the path that `packed` chooses."""
 
-    def loss(self, ids: Ragged, places: np.ndarray, labels: torch.Tensor) -> torch.Tensor:
-        """The sum of the cross-entropies at `places`."""
-        return cross_entropy(self(ids, places), labels, reduction="sum")
+    def hidden(self, ids: Ragged, types: np.ndarray | None) -> torch.Tensor:
+        """The last layer's states [tokens, width]."""
+        return self.stock.base_model(
+            **self.inputs(ids.values[None], None if types is None else types[None]),
+            position_ids=self.tensor(ids.positions + first_position(self.stock))[None],
+            example_lengths=ids.lengths.tolist(),
+        )[0].squeeze(0)
+
+    def padded(
+        self, ids: Ragged, types: np.ndarray | None
+    ) -> Iterator[tuple[torch.Tensor, np.ndarray]]:
+        """For each rectangle, the stock logits and each cell's flat place, or -1 for padding."""
+        for rows in _rectangles(ids.lengths):
+            columns = np.arange(ids.lengths[rows].max())
+            real = columns < ids.lengths[rows, None]  # [rows, width]
+            places = np.where(real, ids.offsets[rows, None] + columns, -1)
+            grid = np.where(real, ids.values[places], self.stock.config.pad_token_id or 0)
+            inputs = self.inputs(grid, None if types is None else types[places] * real)
+            yield self.stock(**inputs, attention_mask=self.tensor(real)).logits, places
+
+    def inputs(self, ids: np.ndarray, types: np.ndarray | None) -> dict[str, torch.Tensor]:
+        """Keywords for the stock model. One that has no token types does not take even zeros."""
+        typed = {"token_type_ids": self.tensor(types)} if types is not None and types.any() else {}
+        return {"input_ids": self.tensor(ids), **typed}
+
+    def tensor(self, array: np.ndarray) -> torch.Tensor:
+        return torch.tensor(array, dtype=torch.long, device=self.device)
 
     def padding(self, ids: Ragged) -> int:
         if self.packed:
@@ -62,47 +87,27 @@ class MaskedLanguageModel(torch.nn.Module):
         """Goes unpadded if that gives the stock logits on a few examples. Says which it chose."""
         architecture = self.stock.config.model_type
         ids = _probe(tokenizer, min(max_length, _PROBE_TOKENS))
-        places = np.arange(0, len(ids.values), 3)
+        types = (ids.positions >= 5) * min(1, token_types(self.stock.config) - 1)
         self.eval()
         try:
-            expected = self(ids, places)
+            expected = self.probe(ids, types)
         except (RuntimeError, TypeError, ValueError) as error:
             raise InputError(
                 f"model.config: {architecture} cannot run with these values: {one_line(error)}."
             ) from None
         padded = "runs on length-sorted padded micro-batches"
-        if architecture not in _HEADS:
-            return f"{architecture} {padded}. Only {', '.join(_HEADS)} run unpadded."
+        if architecture not in UNPADDED:
+            return f"{architecture} {padded}. Only {', '.join(UNPADDED)} run unpadded."
 
         stock_attention = self.stock.config._attn_implementation
         use_packed_attention(self.stock)
         self.packed = True
-        gap = (self(ids, places) - expected).abs().max()
+        gap = (self.probe(ids, types) - expected).abs().max()
         if gap <= _PROBE_TOLERANCE * expected.abs().max():
             return f"{architecture} runs unpadded; its logits match the stock forward pass."
         self.stock.set_attn_implementation(stock_attention)
         self.packed = False
         return f"{architecture} {padded}: unpadded, its logits were {gap:.2g} off the stock ones."
-
-    def _hidden(self, ids: Ragged, places: np.ndarray) -> torch.Tensor:
-        hidden = self.stock.base_model(
-            input_ids=self._tensor(ids.values)[None],
-            position_ids=self._tensor(ids.positions + first_position(self.stock))[None],
-            example_lengths=ids.lengths.tolist(),
-        )[0]  # [1, tokens, width]
-        return hidden.squeeze(0).index_select(0, self._tensor(places))
-
-    def _padded(self, ids: Ragged, places: np.ndarray, rows: slice) -> torch.Tensor:
-        start, stop = ids.offsets[[rows.start, rows.stop]]
-        real = np.arange(ids.lengths[rows].max()) < ids.lengths[rows, None]  # [rows, width]
-        grid = np.full(real.shape, self.stock.config.pad_token_id or 0)
-        grid[real] = ids.values[start:stop]
-        logits = self.stock(input_ids=self._tensor(grid), attention_mask=self._tensor(real)).logits
-        wanted = np.flatnonzero(real)[places[(start <= places) & (places < stop)] - start]
-        return logits[:, : real.shape[1]].flatten(0, 1).index_select(0, self._tensor(wanted))
-
-    def _tensor(self, array: np.ndarray) -> torch.Tensor:
-        return torch.tensor(array, dtype=torch.long, device=self.device)
 
 
 def _rectangles(lengths: np.ndarray) -> Iterator[slice]:

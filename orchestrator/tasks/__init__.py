@@ -36,10 +36,12 @@ class Task(ABC):
 
     Options: ClassVar[type[TaskOptions]]
     default_overflow: ClassVar[Overflow] = "split"
+    metric_signs: ClassVar[Mapping[str, int]]  # for each metric, 1 if more is better, or -1
 
     def __init__(self, job: Job, tokenizer: StockTokenizer) -> None:
         self.job, self.tokenizer = job, tokenizer
         self.overflow = job.data.overflow or self.default_overflow
+        self.evaluation_overflow = "keep_start" if self.overflow == "cyclic" else self.overflow
 
     @property
     @abstractmethod
@@ -52,6 +54,10 @@ class Task(ABC):
     def build(self, device: torch.device) -> tuple[torch.nn.Module, list[str]]:
         """The model with its first weights, and what the user should be told about it."""
 
+    def load(self, device: torch.device) -> torch.nn.Module:
+        """The model that this task exported, when `job.model.pretrained` is that folder."""
+        return self.build(device)[0]
+
     @abstractmethod
     def loss(self, model: Any, examples: Examples) -> Loss:
         """`examples` is a micro-batch: never empty, and longest first."""
@@ -62,6 +68,14 @@ class Task(ABC):
     @abstractmethod
     def metrics(self, statistics: Statistics) -> dict[str, float]:
         """From the statistics of a whole validation set."""
+
+    def details(self, statistics: Statistics) -> Any:
+        """What `artifacts` needs of those statistics, as plain data."""
+        return None
+
+    def artifacts(self, details: Any) -> dict[str, Any]:
+        """For MLflow, by file name: matplotlib figures, or plain data."""
+        return {}
 
     def baselines(self, train: Corpus, valid: Iterable[Examples]) -> dict[str, float]:
         """By name, the validation losses that take no model to reach."""

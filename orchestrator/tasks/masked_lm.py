@@ -1,19 +1,20 @@
 """Masked language modelling."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch.nn.functional import cross_entropy
 
 from orchestrator.models.blueprint import Blueprint
-from orchestrator.models.encoders import MaskedLanguageModel
+from orchestrator.models.masked import MaskedLanguageModel
 from orchestrator.spec import Job
 from orchestrator.tasks import Loss, Statistics, Task
-from orchestrator.tokenizer import StockTokenizer, for_data
+from orchestrator.tokenizer import StockTokenizer, for_data, require_roles
 from pipelines.baselines import masked_baselines
 from pipelines.cache import Corpus
 from pipelines.errors import InputError
@@ -29,17 +30,13 @@ _FILLS = 5
 
 class MaskedLM(Task):
     Options = MaskedLMOptions
+    metric_signs: ClassVar = {"loss": -1, "accuracy": 1}
 
     def __init__(self, job: Job, tokenizer: StockTokenizer) -> None:
         super().__init__(job, tokenizer)
         assert isinstance(job.task, MaskedLMOptions)
         self.vocabulary = for_data(tokenizer)
-        if missing := {"mask", "pad"} - self.vocabulary.roles.keys():
-            role = min(missing)
-            raise InputError(
-                f"tokenizer: it has no {role} token, which masked_lm needs. "
-                f"Use one with [{role.upper()}] or <{role}>."
-            )
+        require_roles(self.vocabulary, ["mask", "pad"], "masked_lm")
         self._recipe = MaskedLMRecipe(job.task, self.vocabulary, job.data.max_length, self.overflow)
         if self._recipe.room < 1:
             raise InputError(
@@ -52,7 +49,9 @@ class MaskedLM(Task):
         return self.blueprint.default_lr
 
     def recipe(self, *, training: bool) -> MaskedLMRecipe:
-        return self._recipe
+        return replace(
+            self._recipe, overflow=self.overflow if training else self.evaluation_overflow
+        )
 
     def build(self, device: torch.device) -> tuple[MaskedLanguageModel, list[str]]:
         stock, notes = self.blueprint.build()
@@ -61,7 +60,7 @@ class MaskedLM(Task):
 
     def loss(self, model: MaskedLanguageModel, examples: Examples) -> Loss:
         ids, targets, labels = _unpack(examples, model.device)
-        total = model.loss(ids, targets, labels)
+        total = cross_entropy(model(ids, targets), labels, reduction="sum")
         return Loss(total, len(labels), model.padding(ids))
 
     def statistics(self, model: MaskedLanguageModel, examples: Examples) -> Statistics:

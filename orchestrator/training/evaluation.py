@@ -1,6 +1,7 @@
 """One pass over validation data, with the same result on any number of ranks."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,20 +10,31 @@ from orchestrator.tasks import Statistics, Task
 from orchestrator.training.ranks import Ranks
 from pipelines.feed import Batch, micro_batches
 
+ValidationSets = Mapping[str, Callable[[], Iterable[Batch]]]
+"""By name, as in "valid" or "valid/matched", what gives a pass over this rank's share."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: dict[str, float]  # as in "valid/matched/loss"
+    details: dict[str, Any]  # for each set, the task's own
+
 
 @torch.no_grad()
-def evaluate(
-    task: Task, model: torch.nn.Module, batches: Iterable[Batch], ranks: Ranks
-) -> dict[str, float]:
-    """Always in fp32: the figure is that of the exported weights, whatever the hardware."""
+def evaluate(task: Task, model: torch.nn.Module, sets: ValidationSets, ranks: Ranks) -> Evaluation:
+    """Always in fp32: the figures are those of the exported weights, whatever the hardware."""
     model.eval()
-    own = _add_up(
-        task.statistics(model, examples)
-        for batch in batches
-        for examples in micro_batches(batch.examples, task.job.micro_tokens)
-    )
-    metrics = task.metrics(_add_up(ranks.gather(own)))
-    return {f"valid/{name}": value for name, value in metrics.items()}
+    metrics, details = dict[str, float](), {}
+    for split, batches in sets.items():
+        own = _add_up(
+            task.statistics(model, examples)
+            for batch in batches()
+            for examples in micro_batches(batch.examples, task.job.micro_tokens)
+        )
+        statistics = _add_up(ranks.gather(own))
+        metrics |= {f"{split}/{name}": value for name, value in task.metrics(statistics).items()}
+        details[split] = task.details(statistics)
+    return Evaluation(metrics, details)
 
 
 def _add_up(parts: Iterable[Statistics]) -> Statistics:

@@ -1,6 +1,6 @@
 """A run's `metrics.jsonl`: rank 0 appends to it, and the driver reads it as it grows.
 
-Every row has a `step`, and one of `train` (that step's result), `metrics` or `note`.
+Every row has a `step`, and `train` (that step's result), `metrics` with `details`, or a `note`.
 """
 
 import json

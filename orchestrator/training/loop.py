@@ -1,14 +1,15 @@
 """The training loop, for every task, on every rank. It takes any iterator of batches."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from orchestrator.run_folder import RunFolder
 from orchestrator.tasks import Task
-from orchestrator.training.evaluation import evaluate
+from orchestrator.training.best import Best
+from orchestrator.training.evaluation import ValidationSets, evaluate
 from orchestrator.training.learner import Learner, require_finite
 from orchestrator.training.options import Schedule
 from orchestrator.training.ranks import Ranks
@@ -27,23 +28,17 @@ class Assignment:
 
 
 def train(
-    assignment: Assignment,
-    batches: Iterable[Batch],
-    valid_batches: Callable[[], Iterable[Batch]] | None,
-    ranks: Ranks,
+    assignment: Assignment, batches: Iterable[Batch], valid: ValidationSets, ranks: Ranks
 ) -> None:
     with assignment.folder.writing() if ranks.leads else nullcontext():
-        _train(assignment, batches, valid_batches, ranks)
+        _train(assignment, batches, valid, ranks)
 
 
 def _train(
-    assignment: Assignment,
-    batches: Iterable[Batch],
-    valid_batches: Callable[[], Iterable[Batch]] | None,
-    ranks: Ranks,
+    assignment: Assignment, batches: Iterable[Batch], valid: ValidationSets, ranks: Ranks
 ) -> None:
     task, schedule, folder = assignment.task, assignment.schedule, assignment.folder
-    learner = Learner(task, schedule, ranks)
+    learner, best = Learner(task, schedule, ranks), folder.checkpoints.best(assignment.resume_from)
     if assignment.resume_from:
         folder.checkpoints.load(assignment.resume_from, learner.model, learner.optimizer)
 
@@ -51,36 +46,44 @@ def _train(
         if ranks.leads:
             folder.journal.append(step, **content)
 
-    def validate(step: int) -> None:
-        if valid_batches:
-            metrics = evaluate(task, learner.model, valid_batches(), ranks)
-            require_finite(step, metrics)
-            record(step, metrics=metrics)
+    def validate(step: int) -> dict[str, float]:
+        evaluation = evaluate(task, learner.model, valid, ranks)
+        require_finite(step, evaluation.metrics)
+        record(step, **asdict(evaluation))
+        return evaluation.metrics
 
     for note in [*learner.notes, _describe(learner)]:
         record(assignment.resume_from, note=note)
-    for batch, asked, given in _timed(batches):
+    patience, steps = schedule.options.patience, _timed(batches)
+    while not best.exhausts(patience) and (timed := next(steps, None)):
+        batch, asked, given = timed
         result = learner.step(batch)
         times = {"seconds": time.perf_counter() - asked, "waited": given - asked}
         record(batch.step, train=asdict(result) | times)
-        if schedule.evaluates_at(batch.step):
-            validate(batch.step)
-        if schedule.saves_at(batch.step):
-            _save(batch.step, learner, folder)
-    if schedule.steps == 0:
+        if valid and schedule.evaluates_at(batch.step):
+            best = best.after(batch.step, validate(batch.step), task)
+        if schedule.saves_at(batch.step) or best.step == batch.step or best.exhausts(patience):
+            _save(batch.step, learner, best, folder)
+    if valid and schedule.steps == 0:
         validate(0)
     if ranks.leads:
-        with atomic(folder.model) as scratch:
-            task.export(learner.model, scratch)
+        _export(learner, best, folder)
 
 
-def _save(step: int, learner: Learner, folder: RunFolder) -> None:
+def _save(step: int, learner: Learner, best: Best, folder: RunFolder) -> None:
     largest = sum(weights.detach().abs().max().item() for weights in learner.model.parameters())
     require_finite(step, {"size of the weights": largest})
     if learner.ranks.leads:
         folder.journal.sync()
-        keep = learner.schedule.options.keep_checkpoints
-        folder.checkpoints.save(step, learner.model, learner.optimizer, keep)
+        folder.checkpoints.save(step, learner.model, learner.optimizer, best)
+        folder.checkpoints.prune(learner.schedule.options.keep_checkpoints)
+
+
+def _export(learner: Learner, best: Best, folder: RunFolder) -> None:
+    if best.misses:
+        folder.checkpoints.load(best.step, learner.model, learner.optimizer)
+    with atomic(folder.model) as scratch:
+        learner.task.export(learner.model, scratch)
 
 
 def _timed(batches: Iterable[Batch]) -> Iterator[tuple[Batch, float, float]]:
@@ -95,4 +98,6 @@ def _timed(batches: Iterable[Batch]) -> Iterator[tuple[Batch, float, float]]:
 def _describe(learner: Learner) -> str:
     ranks, count = learner.ranks, sum(weights.numel() for weights in learner.model.parameters())
     workers = f"{ranks.size} {ranks.device.type.upper()} worker{'s' * (ranks.size > 1)}"
-    return f"{count:,} parameters, in {'bf16' if learner.bf16 else 'fp32'} on {workers}."
+    learning = sum(weights.numel() for weights in learner.optimizer.parameters.values())
+    frozen = f", of which {learning:,} learn" if learning < count else ""
+    return f"{count:,} parameters{frozen}, in {'bf16' if learner.bf16 else 'fp32'} on {workers}."

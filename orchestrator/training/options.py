@@ -27,6 +27,8 @@ class Training(Section):
     checkpoint_every: int = Field(500, ge=1)
     keep_checkpoints: int = Field(3, ge=1)
     evaluate_every: int = Field(500, ge=1)
+    keep_best: str | None = Field(None, min_length=1)
+    patience: int | None = Field(None, ge=1)
 
     @model_validator(mode="after")
     def _has_one_length(self) -> Self:

@@ -1,12 +1,16 @@
 """Recipes: how a task turns records into examples. One module for each task."""
 
 from abc import ABC, abstractmethod
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import pyarrow as pa
 
+from pipelines.dataset import Dataset
 from pipelines.draws import Draws
+from pipelines.errors import InputError
 from pipelines.section import Section
+from pipelines.sources.columns import TEXT, Fields
+from pipelines.sources.discovery import Source
 from pipelines.sources.records import Records
 from pipelines.tally import Tally
 
@@ -23,10 +27,15 @@ class TaskOptions(Section):
 
     type: str
 
-    @property
-    def fields(self) -> tuple[str, ...]:
-        """What the task reads from each record."""
-        return ("text",)
+    def fields(self, source: Source) -> Fields:
+        """What the task reads from each record of the source."""
+        if isinstance(source.text, tuple):
+            raise InputError(f"{source.path}: {self.type} reads one text, not a pair. Name one.")
+        return {TEXT: source.text}
+
+    def completed(self, train: Dataset) -> Self:
+        """With the defaults that come from the training data filled in."""
+        return self
 
 
 class Recipe(ABC):

@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 
 from pipelines.draws import Draws
 from pipelines.masking import Masking
-from pipelines.overflow import Overflow, fit
+from pipelines.overflow import Overflow, draw_windows, fit, window_columns
 from pipelines.ragged import Ragged
 from pipelines.recipes import Examples, Recipe, TaskOptions
 from pipelines.section import bad_key
@@ -65,7 +65,7 @@ class MaskedLMRecipe(Recipe):
         )
 
     def encode(self, records: Records) -> tuple[Examples, Tally]:
-        texts = [text for text in records["text"].to_pylist() if text and not text.isspace()]
+        texts = [text for text in records["text"] if text.strip()]
         if self.options.whole_word:
             ids, word_starts = self.tokenizer.encode_words(texts)
         else:
@@ -75,7 +75,12 @@ class MaskedLMRecipe(Recipe):
         spans = fit(ids, self.room, self.overflow)
         kept = ids.spans(*spans)
         framed = kept.framed(opening, closing)
-        columns = {"length": framed.lengths.astype(np.int32), "input_ids": framed.to_arrow()}
+        lengths = framed.lengths.clip(max=self.max_length).astype(np.int32)
+        columns = {"length": lengths, "input_ids": framed.to_arrow()}
+        if self.overflow == "cyclic":
+            whole = np.stack(np.broadcast_arrays(len(opening), kept.lengths, len(closing)), 1)
+            shown = np.minimum(whole, [len(opening), self.room, len(closing)])
+            columns |= window_columns(whole, shown)
         if word_starts is not None:
             starts = word_starts.spans(*spans).framed([1] * len(opening), [1] * len(closing))
             columns["word_starts"] = starts.to_arrow()
@@ -87,24 +92,22 @@ class MaskedLMRecipe(Recipe):
             "text_tokens": len(kept.values),
             "unknown": (kept.values == self.tokenizer.roles.get("unk", -1)).sum(),
         }
-        tally = Tally(
-            Counter({k: int(v) for k, v in counts.items()}), Counter(framed.lengths.tolist())
-        )
+        tally = Tally(Counter({k: int(v) for k, v in counts.items()}), Counter(lengths.tolist()))
         return pa.record_batch(columns), tally
 
     def encode_queries(self, records: Records) -> tuple[Examples, list[int]]:
         """Examples of text in which the user wrote the masks, and each record's number of masks."""
         mask = self.tokenizer.roles["mask"]
-        ids = self.tokenizer.encode(records["text"].fill_null("").to_pylist(), recognize=(mask,))
+        ids = self.tokenizer.encode(records["text"], recognize=(mask,))
         pieces = ids.spans(*fit(ids, self.room, "split"))
         framed = pieces.framed(self.tokenizer.opening, self.tokenizer.closing)
         examples = pa.record_batch({"length": framed.lengths, "input_ids": framed.to_arrow()})
         return examples, np.bincount(ids.rows[ids.values == mask], minlength=len(ids)).tolist()
 
     def collate(self, examples: Examples, draws: Draws) -> Examples:
-        word_starts = (
-            Ragged.from_arrow(examples["word_starts"]).values if self.options.whole_word else None
-        )
+        whole_word = self.options.whole_word
+        examples = draw_windows(examples, draws, ["input_ids", *["word_starts"] * whole_word])
+        word_starts = Ragged.from_arrow(examples["word_starts"]).values if whole_word else None
         inputs, labels = self.masking.apply(
             Ragged.from_arrow(examples["input_ids"]), draws, word_starts
         )

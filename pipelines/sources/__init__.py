@@ -1,13 +1,17 @@
-"""Input formats. Each is a module that has the two functions of `Format`."""
+"""Input formats. Each is a module that has the three functions of `Format`."""
 
 from collections.abc import Iterator
 from typing import Literal, Protocol
 
-from pipelines.sources import arrow, jsonl, lmdb, parquet, text
+from pipelines.sources import arrow, delimited, jsonl, lmdb, parquet, tagged, text
+from pipelines.sources.columns import Wanted
 from pipelines.sources.records import File, Records, Span
 
 
 class Format(Protocol):
+    def columns(self, file: File, wanted: Wanted) -> dict[str, str]:
+        """What `file.columns` is to be. Raises ValueError if the file lacks a field."""
+
     def cut(self, file: File, size: int) -> Iterator[Span]:
         """Spans of about `size` bytes that cover the file, in order."""
 
@@ -15,10 +19,13 @@ class Format(Protocol):
         """The span's records, a chunk at a time. They must not depend on where the cuts fell."""
 
 
-FormatName = Literal["text", "jsonl", "parquet", "arrow", "lmdb"]
+FormatName = Literal["text", "tagged", "csv", "tsv", "jsonl", "parquet", "arrow", "lmdb"]
 
 FORMATS: dict[str, Format] = {
     "text": text,
+    "tagged": tagged,
+    "csv": delimited,
+    "tsv": delimited,
     "jsonl": jsonl,
     "parquet": parquet,
     "arrow": arrow,

@@ -5,8 +5,14 @@ from itertools import islice
 
 import pyarrow as pa
 
+from pipelines.sources.columns import Wanted
 from pipelines.sources.records import File, Records, Span, group
-from pipelines.sources.tables import as_records, reading, text_columns
+from pipelines.sources.tables import as_records, reading, typed_columns
+
+
+def columns(file: File, wanted: Wanted) -> dict[str, str]:
+    with reading(file), pa.memory_map(str(file.path)) as mapped:
+        return typed_columns(file, wanted, _open(mapped).schema)
 
 
 def cut(file: File, size: int) -> Iterator[Span]:
@@ -23,13 +29,15 @@ def read(file: File, span: Span) -> Iterator[Records]:
         yield from as_records(file, islice(_batches(file, start), count), row)
 
 
+def _open(mapped: pa.MemoryMappedFile) -> pa.ipc.RecordBatchFileReader | pa.RecordBatchReader:
+    is_file = mapped.read_at(6, 0) == b"ARROW1"
+    return pa.ipc.open_file(mapped) if is_file else pa.ipc.open_stream(mapped)
+
+
 def _batches(file: File, start: int) -> Iterator[pa.RecordBatch]:
     with pa.memory_map(str(file.path)) as mapped:
-        if mapped.read_at(6, 0) == b"ARROW1":
-            reader = pa.ipc.open_file(mapped)
-            batches = map(reader.get_batch, range(start, reader.num_record_batches))
+        if isinstance(reader := _open(mapped), pa.RecordBatchReader):
+            batches: Iterator[pa.RecordBatch] = islice(reader, start, None)
         else:
-            reader = pa.ipc.open_stream(mapped)
-            batches = islice(reader, start, None)  # type: ignore[assignment]
-        columns = text_columns(file, reader.schema)
-        yield from (batch.select(columns) for batch in batches)
+            batches = map(reader.get_batch, range(start, reader.num_record_batches))
+        yield from (batch.select(list(file.columns.values())) for batch in batches)

@@ -3,7 +3,8 @@
 import glob
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,10 +12,14 @@ from pydantic import BeforeValidator, Field, field_validator
 
 from pipelines.errors import InputError, suggest
 from pipelines.section import Section
-from pipelines.sources import FormatName
-from pipelines.sources.records import File
+from pipelines.sources import FORMATS, FormatName
+from pipelines.sources.columns import Wanted
+from pipelines.sources.records import LABEL, File
+from pipelines.sources.tagged import opens_with_tag
 
 _BY_SUFFIX = {
+    ".csv": "csv",
+    **dict.fromkeys([".tsv", ".tab"], "tsv"),
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl"),
     **dict.fromkeys([".parquet", ".pq"], "parquet"),
     **dict.fromkeys([".arrow", ".feather", ".ipc"], "arrow"),
@@ -22,7 +27,7 @@ _BY_SUFFIX = {
 }
 # Any other file is text, but reading these as text would train on the wrong thing.
 _REFUSED = {
-    **dict.fromkeys([".csv", ".tsv"], "Convert it to JSON lines, or set format: text."),
+    **dict.fromkeys([".xlsx", ".xls", ".ods"], "Save it as CSV."),
     **dict.fromkeys([".gz", ".zst", ".bz2", ".xz", ".zip", ".tar"], "Unpack it first."),
 }
 _NOT_DATA = re.compile(r"[._].*|lock\.mdb|.*-lock")
@@ -31,7 +36,16 @@ _NOT_DATA = re.compile(r"[._].*|lock\.mdb|.*-lock")
 class Source(Section):
     path: str = Field(min_length=1)
     format: FormatName | None = None
-    text: str = "text"
+    text: str | tuple[str, str] | None = None
+    label: str | None = Field(None, min_length=1)
+
+    @field_validator("text", mode="before")
+    @classmethod
+    def _one_or_two(cls, given: Any) -> Any:
+        names = given if isinstance(given, list | tuple) else [given]
+        if len(names) not in (1, 2) or not all(isinstance(n, str | int) and n != "" for n in names):
+            raise ValueError("give a column's name, or two for a pair: [premise, hypothesis].")
+        return tuple(map(str, names)) if len(names) == 2 else str(names[0])
 
     @field_validator("path")
     @classmethod
@@ -49,7 +63,7 @@ def _as_sources(given: Any) -> Any:
 Sources = Annotated[tuple[Source, ...], BeforeValidator(_as_sources), Field(min_length=1)]
 
 
-def discover(source: Source, fields: Sequence[str], key: str) -> list[File]:
+def discover(source: Source, wanted: Wanted, key: str) -> list[File]:
     """The source's files in order of name. `key` says where the job names it."""
     given = Path(source.path)
     root, matches = _match(given)
@@ -57,9 +71,12 @@ def discover(source: Source, fields: Sequence[str], key: str) -> list[File]:
     if not paths:
         raise InputError(f"{key}: {_why_nothing(given)}")
 
-    columns = {field: getattr(source, field) for field in fields}
+    for path in paths:
+        if not os.access(path, os.R_OK) or not path.is_file():
+            raise InputError(f"{key}: {path} is not a readable file. Fix or remove it.")
+
     files = [
-        File(path, path.relative_to(root).as_posix(), source.format or _format_of(path), columns)
+        File(path, path.relative_to(root).as_posix(), source.format or _format_of(path), {})
         for path in paths
     ]
     if other := next((file for file in files if file.format != files[0].format), None):
@@ -67,10 +84,18 @@ def discover(source: Source, fields: Sequence[str], key: str) -> list[File]:
             f"{key}: {source.path} mixes {files[0].format} ({files[0].name}) with {other.format} "
             f"({other.name}). Pick the data with a glob, or list each kind as its own source."
         )
-    for file in files:
-        if not os.access(file.path, os.R_OK) or not file.path.is_file():
-            raise InputError(f"{key}: {file.path} is not a readable file. Fix or remove it.")
-    return files
+    # To a task with labels a tag is never text: `predict` would show the model its answer.
+    may_be_tagged = LABEL in {**wanted.fields, **wanted.training} and not source.format
+    if may_be_tagged and files[0].format == "text" and any(map(opens_with_tag, paths)):
+        files = [replace(file, format="tagged") for file in files]
+    return [_with_columns(file, wanted) for file in files]
+
+
+def _with_columns(file: File, wanted: Wanted) -> File:
+    try:
+        return replace(file, columns=FORMATS[file.format].columns(file, wanted))
+    except ValueError as error:
+        raise InputError(f"{file.path}: {error}") from None
 
 
 def _match(given: Path) -> tuple[Path, list[Path]]:

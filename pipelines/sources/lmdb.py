@@ -12,12 +12,17 @@ from typing import Any
 import lmdb
 
 from pipelines.errors import InputError, one_line
+from pipelines.sources.columns import Wanted
 from pipelines.sources.records import MAX_RECORD_BYTES, TOO_LONG, File, Records, Span, to_records
 
 _STRING_OPCODES = {"UNICODE", "SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8"}
 _FRAMING_OPCODES = {"PROTO", "FRAME", "MEMOIZE", "PUT", "BINPUT", "STOP"}
 # "Mrs." is a valid pickle too. Real ones hold control bytes or one of these, as prose does not.
 _TELLTALE_OPCODES = {"PROTO", "PUT", "BINPUT", "GLOBAL", "INST", "INT", "LONG", "FLOAT"}
+
+
+def columns(file: File, wanted: Wanted) -> dict[str, str]:
+    return wanted.unnamed()
 
 
 def cut(file: File, size: int) -> Iterator[Span]:
@@ -31,7 +36,11 @@ def read(file: File, span: Span) -> Iterator[Records]:
     first, count = span
     with _open(file) as (cursor, _):
         keys = islice(_walk(cursor, bytes.fromhex(first)), count)
-        yield from to_records(["text"], ((_text(file, key, cursor.value()),) for key in keys))
+        yield from to_records(file, ((k, [_text(file, k, cursor.value())]) for k in keys), _name)
+
+
+def _name(key: bytes) -> str:
+    return f"key {key.decode(errors='backslashreplace')}"
 
 
 @contextmanager
@@ -87,7 +96,7 @@ def _text(file: File, key: bytes, value: bytes) -> str:
         problem = "the value is neither UTF-8 nor a whole pickled string. Store it as one of those."
     except ValueError as error:
         problem = str(error)
-    raise file.error(f"key {key.decode(errors='backslashreplace')}", problem)
+    raise file.error(_name(key), problem)
 
 
 def _pickled_string(value: bytes) -> str | None:

@@ -4,8 +4,14 @@ from collections.abc import Iterator
 
 import pyarrow.parquet as pq
 
+from pipelines.sources.columns import Wanted
 from pipelines.sources.records import File, Records, Span, group
-from pipelines.sources.tables import as_records, reading, text_columns
+from pipelines.sources.tables import as_records, reading, typed_columns
+
+
+def columns(file: File, wanted: Wanted) -> dict[str, str]:
+    with reading(file):
+        return typed_columns(file, wanted, pq.read_schema(file.path))
 
 
 def cut(file: File, size: int) -> Iterator[Span]:
@@ -21,6 +27,5 @@ def cut(file: File, size: int) -> Iterator[Span]:
 def read(file: File, span: Span) -> Iterator[Records]:
     start, stop, row = span
     with reading(file), pq.ParquetFile(file.path) as table:
-        columns = text_columns(file, table.schema_arrow)
-        batches = table.iter_batches(1024, row_groups=range(start, stop), columns=columns)
-        yield from as_records(file, (batch.select(columns) for batch in batches), row)
+        names = list(file.columns.values())
+        yield from as_records(file, table.iter_batches(1024, range(start, stop), names), row)

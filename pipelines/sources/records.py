@@ -1,10 +1,12 @@
 """What every reader takes and gives."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 
 from pipelines.errors import InputError
@@ -13,12 +15,13 @@ CHUNK_BYTES = 1 << 20
 CHUNK_RECORDS = 4096
 MAX_RECORD_BYTES = 32 << 20
 TOO_LONG = f"the record is over {MAX_RECORD_BYTES >> 20} MiB. Break it into documents."
+LABEL = "label"  # the one field that is not text for the model
 
 Span = tuple[Any, ...]
 """A part of a file in its format's own terms, as plain data."""
 
-Records: TypeAlias = pa.RecordBatch
-"""A string column for each field that the task reads. Null stands for an empty record."""
+Row = tuple[Any, Sequence[str | None]]
+"""Where a record is, in its format's own terms, and a cell for each field."""
 
 
 @dataclass(frozen=True)
@@ -31,25 +34,40 @@ class File:
     def error(self, place: str, problem: str) -> InputError:
         return InputError(f"{self.path}, {place}: {problem}")
 
-    def find_column(self, field: str, names: Iterable[str]) -> str:
-        """The field's column among `names`, whatever its letter case and outer spaces."""
-        wanted, names = self.columns[field], list(names)
-        found = [name for name in names if name == wanted] or [
-            name for name in names if name.strip().casefold() == wanted.strip().casefold()
-        ]
-        if len(found) == 1:
-            return found[0]
-        raise ValueError(
-            f'{"more than one" if found else "no"} column is called "{wanted}"; it has '
-            f"{', '.join(names) or 'none'}. Name the right one: {{path: ..., {field}: COLUMN}}.",
-        )
+
+@dataclass(frozen=True)
+class Records:
+    cells: pa.RecordBatch  # a string column for each field; null is as empty
+    file: File
+    places: Sequence[Any]
+    name_place: Callable[[Any], str]  # as in "row 212"
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    def __getitem__(self, field: str) -> list[str]:
+        return self.cells[field].fill_null("").to_pylist()
+
+    @property
+    def texts(self) -> list[list[str]]:
+        return [self[field] for field in self.cells.column_names if field != LABEL]
+
+    def filter(self, keep: np.ndarray) -> Self:
+        cells = self.cells.filter(pa.array(keep, pa.bool_()))
+        return replace(self, cells=cells, places=list(compress(self.places, keep)))
+
+    def error(self, index: int, problem: str) -> InputError:
+        return self.file.error(self.name_place(self.places[index]), problem)
 
 
-def to_records(fields: Iterable[str], rows: Iterable[tuple[str | None, ...]]) -> Iterator[Records]:
-    """Gathers rows of text into chunks of bounded size."""
-    for chunk in group(rows, lambda row: sum(len(cell or "") for cell in row), CHUNK_BYTES):
-        columns = [pa.array(column, pa.string()) for column in zip(*chunk, strict=True)]
-        yield pa.record_batch(columns, names=list(fields))
+def to_records(
+    file: File, rows: Iterable[Row], name_place: Callable[[Any], str]
+) -> Iterator[Records]:
+    """Gathers rows into chunks of bounded size."""
+    for chunk in group(rows, lambda row: sum(len(cell or "") for cell in row[1]), CHUNK_BYTES):
+        places, cells = zip(*chunk, strict=True)
+        columns = [pa.array(column, pa.string()) for column in zip(*cells, strict=True)]
+        yield Records(pa.record_batch(columns, names=list(file.columns)), file, places, name_place)
 
 
 def group(items: Iterable[Any], weigh: Callable[[Any], int], size: int) -> Iterator[list[Any]]:

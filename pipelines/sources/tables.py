@@ -8,8 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipelines.errors import InputError, one_line
+from pipelines.sources.columns import Wanted
 from pipelines.sources.records import (
     CHUNK_BYTES,
+    LABEL,
     MAX_RECORD_BYTES,
     TOO_LONG,
     File,
@@ -21,6 +23,7 @@ _TEXT_TYPES = {
     *(pa.string(), pa.large_string(), pa.string_view()),
     *(pa.binary(), pa.large_binary(), pa.null()),
 }
+_NUMBERS = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
 
 
 @contextmanager
@@ -34,28 +37,31 @@ def reading(file: File) -> Iterator[None]:
         ) from None
 
 
-def text_columns(file: File, schema: pa.Schema) -> list[str]:
-    """The column of each field that the task reads."""
-    try:
-        names = [file.find_column(field, schema.names) for field in file.columns]
-    except ValueError as error:
-        raise InputError(f"{file.path}: {error}") from None
-    for name in names:
+def typed_columns(file: File, wanted: Wanted, schema: pa.Schema) -> dict[str, str]:
+    columns = wanted.among(schema.names)
+    for field, name in columns.items():
         kind = schema.field(name).type
-        if (kind.value_type if pa.types.is_dictionary(kind) else kind) not in _TEXT_TYPES:
+        values = kind.value_type if pa.types.is_dictionary(kind) else kind
+        is_number = any(is_kind(values) for is_kind in _NUMBERS)
+        if values not in _TEXT_TYPES and not (field == LABEL and is_number):
             raise file.error(f'column "{name}"', f"it holds {kind}, not text. Name a text column.")
-    return names
+    return columns
+
+
+def _as_text(column: pa.Array) -> pa.Array:
+    if pa.types.is_floating(column.type):  # as pandas stores whole numbers with gaps
+        column = pc.if_else(pc.is_nan(column), None, column)
+    return column.cast(pa.large_string())
 
 
 def as_records(file: File, batches: Iterable[pa.RecordBatch], row: int) -> Iterator[Records]:
-    """Chunks of batches that hold the fields' columns, in order, from the 0-based `row` on."""
+    """Chunks of batches that hold the fields' columns, from the 0-based `row` on."""
     for batch in batches:
-        columns = [column.cast(pa.large_string()) for column in batch.columns]
+        columns = [_as_text(batch[name]) for name in file.columns.values()]
         sizes = np.sum([pc.binary_length(column).fill_null(0).to_numpy() for column in columns], 0)
         if len(too_long := np.flatnonzero(sizes > MAX_RECORD_BYTES)):
             raise file.error(f"row {row + too_long[0] + 1}", TOO_LONG)
-        start = 0
-        for chunk in group(sizes.tolist(), int, CHUNK_BYTES):
-            yield pa.record_batch(columns, names=list(file.columns)).slice(start, len(chunk))
-            start += len(chunk)
-        row += len(batch)
+        cells = pa.record_batch(columns, names=list(file.columns))
+        for count in map(len, group(sizes.tolist(), int, CHUNK_BYTES)):
+            yield Records(cells[:count], file, range(row + 1, row + count + 1), "row {}".format)
+            cells, row = cells[count:], row + count

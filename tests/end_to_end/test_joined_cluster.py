@@ -8,13 +8,15 @@ import threading
 from pathlib import Path
 
 import pytest
+from sklearn import metrics
 
 import orchestrator
+from orchestrator.inference import predict
 from orchestrator.local_ray import local_ray
 from orchestrator.run_folder import RunFolder
 from pipelines.errors import JobError
 from tests.end_to_end.processes import SAMESTEP, Command, wait_until, write_job
-from tests.support import assert_same_weights, steps_of, write_lines
+from tests.support import assert_same_weights, folder_of, labelled, steps_of, write_lines
 
 EXACT = {
     "model.architecture": "modernbert",
@@ -86,3 +88,31 @@ def test_a_loss_that_is_not_finite_comes_back_from_the_workers_as_a_message(clus
     with pytest.raises(JobError, match=r"^Step \d+: the \w+ is (nan|inf)"):
         orchestrator.run(job, ["train.lr=1e30", "cluster.workers=2", "data.valid=null"])
     assert RunFolder(output / job["name"]).summary()["status"] == "failed"
+
+
+def test_three_workers_score_named_sets_and_run_out_of_patience_as_one_process_does(
+    cluster, classifier, reviews, tmp_path
+):
+    few = write_lines(tmp_path / "few.csv", ["text,label", "0 a,bad", "0 b,good"])
+    classifier["data"]["valid"] = {"many": reviews / "valid.csv", "few": few}
+    classifier["train"] = {"steps": 10**5, "warmup_steps": 5, "lr": 1e-3, "precision": "fp32"}
+    classifier["train"] |= {"evaluate_every": 10, "keep_best": "many/accuracy", "patience": 2}
+    classifier["model"]["architecture"] = "modernbert"
+    alone = orchestrator.run(classifier, ["name=alone"])
+    three = orchestrator.run(classifier, ["cluster.workers=3"])
+
+    assert three["out_of_patience"]
+    assert (three["steps"], three["best_step"]) == (alone["steps"], alone["best_step"])
+    scores = {name: value for name, value in three["metrics"].items() if name.startswith("valid")}
+    assert scores == pytest.approx({name: alone["metrics"][name] for name in scores}, abs=1e-4)
+    true = [label for _, label in labelled(reviews / "valid.csv")]
+    predicted = [r["label"] for r in predict(folder_of(classifier), str(reviews / "valid.csv"))]
+    assert [scores[f"valid/many/{name}"] for name in ("accuracy", "macro_f1", "matthews")] == (
+        pytest.approx(
+            [
+                metrics.accuracy_score(true, predicted),
+                metrics.f1_score(true, predicted, average="macro"),
+                metrics.matthews_corrcoef(true, predicted),
+            ]
+        )
+    )

@@ -1,35 +1,12 @@
-import io
 import json
-import signal
-import sys
 
 import pyarrow as pa
 import pytest
 import transformers
 
 import orchestrator
-from orchestrator.cli import main
 from pipelines.feed import checksum
 from tests.support import steps_of, write_lines
-
-
-@pytest.fixture
-def samestep(monkeypatch, capsys):
-    """Runs a command in this process, and gives its output; or, if it fails, its message."""
-
-    def samestep(*arguments, code=0, stdin=b""):
-        monkeypatch.setattr(sys, "argv", ["samestep", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as ended:
-            main()
-        printed = capsys.readouterr()
-        assert ended.value.code == code, printed.err
-        return printed.err if code else printed.out
-
-    handler = signal.getsignal(signal.SIGTERM)
-    yield samestep
-    signal.signal(signal.SIGTERM, handler)
 
 
 @pytest.fixture

@@ -10,36 +10,19 @@ import transformers
 
 import orchestrator
 from orchestrator.run_folder import RunFolder
-from orchestrator.training.learner import Learner
 from pipelines.errors import InputError, JobError
 from tests.support import (
     ROOT,
     assert_same_weights,
+    folder_of,
     hub,
     mlflow_client,
+    run_until,
     shared,
     steps_of,
     write_lines,
     write_lmdb,
 )
-
-
-def folder_of(job):
-    return Path(job["output"], job["name"])
-
-
-def run_until(step, job, overrides=(), error=KeyboardInterrupt):
-    take_step = Learner.step
-
-    def step_or_fail(learner, batch):
-        if batch.step == step:
-            raise error
-        return take_step(learner, batch)
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(error):
-        patch.setattr(Learner, "step", step_or_fail)
-        orchestrator.run(job, overrides)
-    return RunFolder(folder_of(job)).summary()
 
 
 def test_a_run_leaves_its_summary_in_its_folder_and_in_mlflow(job, output, capsys):

@@ -55,7 +55,7 @@ def test_an_overrides_value_is_yaml(path):
             "train.lr=null",
         ],
     )
-    assert [source.text for source in job.data.train] == ["text", "body"]
+    assert [source.text for source in job.data.train] == [None, "body"]
     assert (job.train.betas, job.data.valid, job.train.lr) == ((0.8, 0.9), 0.1, None)
     assert load_job(path, {"train.steps": 7}) == load_job(path, ["train.steps=7"])
 

@@ -65,11 +65,7 @@ def test_a_corpus_without_text_is_refused(tmp_path, tokenizer):
 def test_a_share_divides_the_records_and_keeps_copies_together(tmp_path, prose):
     path = write_lines(tmp_path / "a.txt", prose * 2)
     train, valid = (
-        [
-            t
-            for records in dataset(path, Share(0.2, side)).records()
-            for t in records["text"].to_pylist()
-        ]
+        [t for records in dataset(path, Share(0.2, side)).records() for t in records["text"]]
         for side in (False, True)
     )
     assert sorted(train + valid) == sorted(prose * 2)

@@ -1,14 +1,13 @@
 import numpy as np
-import pyarrow as pa
 import pytest
 
 from pipelines.draws import Draws, mix
 from pipelines.ragged import Ragged
-from tests.support import recipe
+from tests.support import recipe, records
 
 
 def mask(recipe, lines, seed=0):
-    examples, _ = recipe.encode(pa.record_batch({"text": lines}))
+    examples, _ = recipe.encode(records(text=lines))
     batch = recipe.collate(examples, Draws(mix(seed, np.arange(len(examples)))))
     columns = examples["input_ids"], batch["input_ids"], batch["labels"]
     return [Ragged.from_arrow(column) for column in columns]
@@ -50,8 +49,8 @@ def test_whole_words_are_chosen_and_hidden_together(tokenizer, stock_tokenizer, 
     [("split", ["a b c", "d e f", "g"]), ("keep_start", ["a b c"]), ("keep_end", ["e f g"])],
 )
 def test_long_records_are_cut_framed_and_counted(tokenizer, stock_tokenizer, overflow, pieces):
-    records = pa.record_batch({"text": ["a b c d e f g", "", None, " \t", "\u200b", "x y z"]})
-    examples, tally = recipe(tokenizer, 5, overflow).encode(records)
+    given = records(text=["a b c d e f g", "", None, " \t", "\u200b", "x y z"])
+    examples, tally = recipe(tokenizer, 5, overflow).encode(given)
     assert examples["input_ids"].to_pylist() == stock_tokenizer([*pieces, "x y z"])["input_ids"]
     report = tally.report()
     assert (report["records"], report["skipped"]) == (6, 4)
@@ -59,5 +58,13 @@ def test_long_records_are_cut_framed_and_counted(tokenizer, stock_tokenizer, ove
 
 
 def test_unknown_tokens_are_counted(tokenizer):
-    _, tally = recipe(tokenizer).encode(pa.record_batch({"text": ["a b c 字"]}))
+    _, tally = recipe(tokenizer).encode(records(text=["a b c 字"]))
     assert tally.report()["unknown_rate"] == 0.25
+
+
+def test_a_cyclic_window_keeps_its_words_whole_and_its_frame(tokenizer, stock_tokenizer):
+    cyclic = recipe(tokenizer, 5, "cyclic", whole_word=True, mask_prob=1e-12)
+    _, inputs, _ = mask(cyclic, ["a b c d"] * 100 + ["x y"])
+    *windows, short = map(tuple, inputs.to_arrow().to_pylist())
+    expected = stock_tokenizer(["a b c", "b c d", "c d a", "d a b", "x y"])["input_ids"]
+    assert [*sorted(set(windows)), short] == [*sorted(map(tuple, expected[:4])), tuple(expected[4])]

@@ -2,14 +2,8 @@ import pytest
 import torch
 import transformers
 
-from orchestrator.inputs import Inputs
-from orchestrator.job_file import load_job
 from pipelines.errors import InputError
-from tests.support import TINY, hub, write_lines
-
-
-def task_of(job, *overrides):
-    return Inputs.sampled(load_job(job, overrides)).task
+from tests.support import TINY, hub, task_of, write_lines
 
 
 @pytest.mark.parametrize(

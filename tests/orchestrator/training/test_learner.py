@@ -35,7 +35,7 @@ def set_up(job, *overrides, ranks=CPU):
 def train(job, *overrides, ranks=CPU):
     learner, batches, valid = set_up(job, *overrides, ranks=ranks)
     results = [learner.step(batch) for batch in batches]
-    return results, evaluate(learner.task, learner.model, valid, ranks)
+    return results, evaluate(learner.task, learner.model, {"valid": lambda: valid}, ranks).metrics
 
 
 def assert_agree(one, other, tolerance=1e-5):
@@ -86,7 +86,7 @@ def train_as_rank(rank, store, jobs):
 
 
 def test_three_ranks_equal_one_even_with_fewer_examples_than_ranks(
-    job, tmp_path, prose, monkeypatch
+    job, classifier, prompt, tmp_path, prose, monkeypatch
 ):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     small = deepcopy(job) | {"batch": {"examples": 2}}
@@ -94,11 +94,12 @@ def test_three_ranks_equal_one_even_with_fewer_examples_than_ranks(
         "train": write_lines(tmp_path / "one.txt", prose[:1]),
         "overflow": "keep_start",
     }
-    expected = [train(job), train(small)]
+    noisy = classifier | {"task": {"type": "classification", "noise": 0.15}}
+    noisy["data"] = noisy["data"] | {"max_length": 8, "overflow": "cyclic"}
+    jobs = [job, small, noisy, prompt]
+    expected = list(map(train, jobs))
     with ProcessPoolExecutor(3, get_context("spawn")) as pool:
-        ranks = list(
-            pool.map(train_as_rank, range(3), [tmp_path / "store"] * 3, [[job, small]] * 3)
-        )
+        ranks = list(pool.map(train_as_rank, range(3), [tmp_path / "store"] * 3, [jobs] * 3))
     for outcomes in ranks:
         for outcome, alone in zip(outcomes, expected, strict=True):
             assert_agree(outcome, alone)

@@ -30,7 +30,7 @@ def test_records_do_not_depend_on_where_a_file_is_cut(tmp_path_factory, records,
     chunks = (
         c for span in FORMATS["text"].cut(file, size) for c in FORMATS["text"].read(file, span)
     )
-    assert [text for chunk in chunks for text in chunk["text"].to_pylist()] == records
+    assert [text for chunk in chunks for text in chunk["text"]] == records
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_json_lines_keep_text_as_text(tmp_path):
     (path := tmp_path / "a.JSONL").write_text(
         "\ufeff" + "\r\n".join(map(json.dumps, rows)), "utf-8"
     )
-    assert texts(path) == ["007", None, "a\nb"]
+    assert texts(path) == ["007", "", "a\nb"]
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipelines.errors import InputError
-from tests.support import dataset, texts
+from tests.support import dataset, labelled, texts
 
-ROWS = [f"row {number}" for number in range(50)] + [None]
+ROWS = [f"row {number}" for number in range(50)] + [""]
 
 
 def write_ipc(opener):
@@ -36,7 +36,7 @@ def write(request, tmp_path):
     "kind", [pa.string(), pa.large_string(), pa.dictionary(pa.int8(), pa.string())]
 )
 def test_a_table_gives_its_text_column_however_it_is_cut(write, kind, monkeypatch):
-    path = write(number=range(len(ROWS)), body=pa.array(ROWS, kind))
+    path = write(number=range(len(ROWS)), body=pa.array([*ROWS[:-1], None], kind))
     assert texts(path, text="body") == ROWS
     monkeypatch.setattr("pipelines.dataset.PIECE_BYTES", 20)
     data = dataset(path, text="body")
@@ -52,6 +52,11 @@ def test_a_missing_column_is_named_with_those_there_are(write):
 def test_a_column_of_numbers_is_refused(write):
     with pytest.raises(InputError, match="it holds int64, not text"):
         texts(write(text=[1]))
+
+
+@pytest.mark.parametrize("labels", [[0, 1], [0.0, 1.0], ["0", "1"]])
+def test_labels_may_be_numbers(write, labels):
+    assert labelled(write(label=labels, review=["a", "b"])) == [("a", "0"), ("b", "1")]
 
 
 def test_a_truncated_table_is_an_error_and_not_a_shorter_corpus(write):

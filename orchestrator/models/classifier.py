@@ -1,0 +1,41 @@
+"""A stock sequence classifier."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from orchestrator.models.encoders import Encoder
+from pipelines.ragged import Ragged
+
+# From one state for each example [examples, width] to its logits.
+_HEADS: dict[str, Callable[[Any, torch.Tensor], torch.Tensor]] = {
+    "albert": lambda m, x: m.classifier(m.dropout(m.albert.pooler_activation(m.albert.pooler(x)))),
+    "bert": lambda m, x: m.classifier(m.dropout(m.bert.pooler(x[:, None]))),
+    "modernbert": lambda m, x: m.classifier(m.drop(m.head(x))),
+    "roberta": lambda m, x: m.classifier(x[:, None]),
+}
+
+
+class Classifier(Encoder):
+    def forward(self, ids: Ragged, types: np.ndarray) -> torch.Tensor:
+        """Logits [examples, labels]."""
+        if not self.packed:
+            return torch.cat([logits for logits, _ in self.padded(ids, types)])
+        hidden, config = self.hidden(ids, types), self.stock.config
+        if config.model_type == "modernbert" and config.classifier_pooling == "mean":
+            pooled = torch.stack([states.mean(0) for states in hidden.split(ids.lengths.tolist())])
+        else:
+            pooled = hidden.index_select(0, self.tensor(ids.offsets[:-1]))
+        return _HEADS[config.model_type](self.stock, pooled)
+
+    def probe(self, ids: Ragged, types: np.ndarray) -> torch.Tensor:
+        return self(ids, types)
+
+    @torch.no_grad()
+    def reorder_labels(self, order: list[int]) -> None:
+        """Label i takes the row of the head that label `order[i]` had."""
+        *_, last = (m for m in self.stock.modules() if isinstance(m, torch.nn.Linear))
+        for weights in last.parameters():
+            weights.copy_(weights[order])

@@ -1,0 +1,162 @@
+"""Classification, and what it shares with every task that gives each record a label."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch.nn.functional import cross_entropy
+
+from orchestrator import confusion
+from orchestrator.models.blueprint import Blueprint
+from orchestrator.models.classifier import Classifier
+from orchestrator.models.encoders import Encoder, token_types
+from orchestrator.spec import Job
+from orchestrator.tasks import Loss, Statistics, Task
+from orchestrator.tokenizer import StockTokenizer, for_data, require_roles
+from pipelines.errors import InputError, listing
+from pipelines.feed import micro_batches
+from pipelines.frame import Frame
+from pipelines.labels import fold
+from pipelines.ragged import Ragged
+from pipelines.recipes import Examples
+from pipelines.recipes.classification import ClassificationOptions, ClassificationRecipe
+from pipelines.sources.records import Records
+
+
+class Labelling(Task):
+    """Its model takes ids and token types, and gives logits [examples, labels]."""
+
+    default_overflow = "keep_start"
+    metric_signs: ClassVar = {"loss": -1, "accuracy": 1, "macro_f1": 1, "matthews": 1}
+    blueprint: Blueprint
+    training_recipe: ClassificationRecipe
+
+    def __init__(self, job: Job, tokenizer: StockTokenizer) -> None:
+        super().__init__(job, tokenizer)
+        self.vocabulary = for_data(tokenizer)
+        if self.overflow == "split":
+            raise InputError(
+                "data.overflow: a record with a label is one example, and cannot be split. "
+                "Use keep_start, keep_end or cyclic."
+            )
+
+    @property
+    def default_lr(self) -> float:
+        return self.blueprint.default_lr
+
+    def recipe(self, *, training: bool) -> ClassificationRecipe:
+        if training:
+            return self.training_recipe
+        return replace(self.training_recipe, overflow=self.evaluation_overflow, noise=0.0)
+
+    def loss(self, model: Encoder, examples: Examples) -> Loss:
+        ids, types = _inputs(examples)
+        total = cross_entropy(model(ids, types), _labels(model, examples), reduction="sum")
+        return Loss(total, len(examples), model.padding(ids))
+
+    def statistics(self, model: Encoder, examples: Examples) -> Statistics:
+        logits, labels = model(*_inputs(examples)), _labels(model, examples)
+        return {
+            "loss": cross_entropy(logits, labels, reduction="none").double().sum().item(),
+            "confusion": Counter(zip(labels.tolist(), logits.argmax(1).tolist(), strict=True)),
+        }
+
+    def metrics(self, statistics: Statistics) -> dict[str, float]:
+        counts = statistics["confusion"]
+        return {"loss": statistics["loss"] / counts.total(), **confusion.scores(counts)}
+
+    def details(self, statistics: Statistics) -> Any:
+        return sorted([*cell, count] for cell, count in statistics["confusion"].items())
+
+    def artifacts(self, details: Any) -> dict[str, Any]:
+        labels = self.training_recipe.labels
+        counts = {(label, guess): count for label, guess, count in details}
+        cells = [{"true": labels[a], "predicted": labels[b], "count": n} for a, b, n in details]
+        return {
+            "confusion_matrix.png": confusion.draw(counts, labels),
+            "confusion_matrix.json": {"labels": labels, "cells": cells},
+        }
+
+    def predict(self, model: Encoder, records: Records) -> Iterator[dict[str, Any]]:
+        recipe = self.recipe(training=False)
+        examples, has_text, _ = recipe.encode_texts(records)
+        longest_first = np.argsort(-examples["length"].to_numpy(), kind="stable")
+        parts = micro_batches(examples.take(longest_first), self.job.micro_tokens)
+        scores = [row for part in parts for row in model(*_inputs(part)).softmax(1).cpu().numpy()]
+        in_file_order = (scores[rank] for rank in np.argsort(longest_first))
+        for is_example in has_text:
+            if not is_example:
+                yield {"label": None, "scores": {}}
+                continue
+            row = next(in_file_order)
+            by_label = dict(zip(recipe.labels, row.tolist(), strict=True))
+            yield {"label": recipe.labels[row.argmax()], "scores": by_label}
+
+    def show(self, example: dict[str, Any]) -> str:
+        first_soft, token = self.vocabulary.size, self.tokenizer.convert_ids_to_tokens
+        tokens = (
+            token(one) if one < first_soft else f"{{soft {one - first_soft + 1}}}"
+            for one in example["input_ids"]
+        )
+        return f"{' '.join(tokens)} → {self.training_recipe.labels[example['labels'][0]]}"
+
+
+class Classification(Labelling):
+    Options = ClassificationOptions
+
+    def __init__(self, job: Job, tokenizer: StockTokenizer) -> None:
+        super().__init__(job, tokenizer)
+        assert isinstance(job.task, ClassificationOptions) and job.task.labels
+        if job.task.noise:
+            require_roles(self.vocabulary, ["mask"], "task.noise")
+        labels, length = job.task.labels, job.data.max_length
+        self.blueprint = Blueprint.of(
+            "AutoModelForSequenceClassification",
+            job,
+            self.vocabulary,
+            id2label=dict(enumerate(labels)),
+            label2id={label: index for index, label in enumerate(labels)},
+            problem_type="single_label_classification",
+        )
+        if isinstance(job.data.train[0].text, tuple):
+            frame = Frame.pair(self.vocabulary, token_types(self.blueprint.config))
+        else:
+            frame = Frame.single(self.vocabulary)
+        if frame.size + len(frame.slots) > length:
+            raise InputError(
+                "data.max_length: the special tokens leave no room for text. Raise it."
+            )
+        self.training_recipe = ClassificationRecipe(
+            self.vocabulary, frame, labels, length, self.overflow, job.task.noise
+        )
+
+    def build(self, device: torch.device) -> tuple[Classifier, list[str]]:
+        stock, notes = self.blueprint.build()
+        model, labels = Classifier(stock).to(device), self.training_recipe.labels
+        notes = [f"The {len(labels):,} labels are {listing(labels)}.", *notes]
+        if len(earlier := self.blueprint.trained_labels) == len(labels):
+            rows = {fold(label): row for row, label in enumerate(earlier)}
+            if len(rows) == len(labels) and rows.keys() == set(map(fold, labels)):
+                model.reorder_labels([rows[fold(label)] for label in labels])
+            elif earlier != labels:
+                notes.append(f"They take over the pretrained head's {listing(earlier)}, in turn.")
+        return model, [*notes, model.choose_path(self.vocabulary, self.job.data.max_length)]
+
+    def export(self, model: Classifier, folder: Path) -> None:
+        self.blueprint.save(model.stock, self.tokenizer, folder)
+
+
+def _inputs(examples: Examples) -> tuple[Ragged, np.ndarray]:
+    ids, types = (Ragged.from_arrow(examples[name]) for name in ("input_ids", "token_type_ids"))
+    return ids, types.values
+
+
+def _labels(model: Encoder, examples: Examples) -> torch.Tensor:
+    return model.tensor(Ragged.from_arrow(examples["labels"]).values)
+
+
+TASK = Classification

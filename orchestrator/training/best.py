@@ -1,0 +1,48 @@
+"""Which evaluation has been the best so far, and whether to wait for a better one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+from orchestrator.tasks import Task
+from pipelines.errors import InputError, suggest
+
+
+@dataclass(frozen=True)
+class Best:
+    """A checkpoint holds this, so a resumed run chooses and stops as a calm one does."""
+
+    step: int = 0  # 0 until there is one, and in a run without train.keep_best
+    score: float = 0.0  # higher is better
+    misses: int = 0  # evaluations since
+
+    def after(self, step: int, metrics: Mapping[str, float], task: Task) -> Self:
+        if not (name := task.job.train.keep_best):
+            return self
+        score = metrics[name] * task.metric_signs[name.rpartition("/")[2]]
+        if self.step and score <= self.score:
+            return replace(self, misses=self.misses + 1)
+        return type(self)(step, score)
+
+    def exhausts(self, patience: int | None) -> bool:
+        return patience is not None and self.misses >= patience
+
+
+def watched_metric(task: Task) -> str | None:
+    """The full name of the metric that the job's `keep_best` or `patience` asks for."""
+    train, sets = task.job.train, list(task.job.data.validation)
+    if not (train.keep_best or train.patience):
+        return None
+    key = "train.keep_best" if train.keep_best else "train.patience"
+    if not sets:
+        raise InputError(f"{key}: it needs validation data. Set data.valid.")
+    names = [f"{split}/{metric}" for split in sets for metric in task.metric_signs]
+    given = train.keep_best or "loss"
+    matches = [name for name in names if name == given] or [
+        name for name in names if f"/{name}".lower().endswith(f"/{given}".lower())
+    ]
+    if len(matches) > 1:
+        raise InputError(f"train.keep_best: name one of {', '.join(matches)}.")
+    if not matches:
+        raise InputError(f"train.keep_best: there is no metric {given}. {suggest(given, names)}")
+    return matches[0]

@@ -1,0 +1,85 @@
+"""Which column of a file holds each field that a task reads."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from pipelines.errors import listing
+from pipelines.sources.records import LABEL
+
+TEXT, PAIR = "text", "text:2"  # No field of a template can be called that.
+_USUAL = {TEXT: ["text", "sentence"], LABEL: ["label", "labels"]}
+
+Fields = Mapping[str, str | None]
+"""What a task reads, and the column that the job names for each, if it does."""
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The methods raise ValueError, to which the caller adds the file."""
+
+    fields: Fields
+    training: Mapping[str, str] = field(default_factory=dict)  # the training data's columns
+
+    def among(self, header: Collection[str]) -> dict[str, str]:
+        """By name; or, if one field is left open and one column is left over, that column."""
+        found = self.recognize(header)
+        missing = [name for name in self.fields if name not in found]
+        others = [column for column in header if column.strip() and column not in found.values()]
+        for name in missing:
+            may_guess = name == LABEL or self.fields.keys() - {LABEL} == {TEXT}
+            if self.fields[name] or not (may_guess and len(missing) == len(others) == 1):
+                raise self.lacking(name, header)
+            found[name] = others[0]
+        if len({found[name] for name in self.fields}) < len(self.fields):
+            raise ValueError(f"the job reads one column twice; it has {listing(header)}.")
+        return {name: found[name] for name in self.fields}
+
+    def recognize(self, header: Collection[str]) -> dict[str, str]:
+        """The columns that have a known name. Labels are among them even where none is read."""
+        found: dict[str, str] = {}
+        # What the job names comes first: its text may be in a column called "label".
+        for name in sorted({*self.fields, LABEL}, key=lambda n: (not self.fields.get(n), n)):
+            free = [c for c in header if self.fields.get(name) or c not in found.values()]
+            columns = (find_column(candidate, free) for candidate in self._candidates(name))
+            if column := next(filter(None, columns), None):
+                found[name] = column
+        return found
+
+    def unnamed(self, *, labelled: bool = False) -> dict[str, str]:
+        """For a format whose records have one text and no columns."""
+        if LABEL in self.fields and not labelled:
+            raise ValueError(
+                "it is read as plain text, which has no labels. Use a table, or say what it is: "
+                "{path: ..., format: csv}, or tsv, jsonl or tagged."
+            )
+        if len(texts := [self._candidates(n)[0] for n in self.fields if n != LABEL]) > 1:
+            raise ValueError(
+                f"it has one text a record, but the task reads {listing(texts)}. "
+                "Use a table with those columns."
+            )
+        return {name: name for name in self.fields}
+
+    def lacking(self, name: str, header: Iterable[str]) -> ValueError:
+        if name != LABEL and PAIR in self.fields:
+            fix = "Name the right ones: {path: ..., text: [COLUMN, COLUMN]}."
+        elif name in (TEXT, LABEL):
+            fix = f"Name the right one: {{path: ..., {name}: COLUMN}}."
+        else:
+            fix = "Rename the column, or the field in the template."
+        wanted = self._candidates(name)[0]
+        return ValueError(f'no column is called "{wanted}"; it has {listing(header)}. {fix}')
+
+    def _candidates(self, name: str) -> list[str]:
+        if named := self.fields.get(name):
+            return [named]
+        return [*filter(None, [self.training.get(name)]), *_USUAL.get(name, [name])]
+
+
+def find_column(wanted: str, header: Collection[str]) -> str | None:
+    """Whatever its letter case and outer spaces."""
+    found = [column for column in header if column == wanted] or [
+        column for column in header if column.strip().casefold() == wanted.strip().casefold()
+    ]
+    if len(found) > 1:
+        raise ValueError(f'more than one column is called "{wanted}". Rename one.')
+    return found[0] if found else None
