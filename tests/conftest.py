@@ -100,6 +100,7 @@ def make_classifier(make_job, reviews):
             "task": {"type": "classification"},
             "data": data | {"max_length": 32},
             "batch": {"examples": 32},
+            "train": {"steps": 12, "checkpoint_every": 5, "lr": 3e-3},
         }
     )
 

@@ -46,7 +46,8 @@ class Labelling(Task):
 
     @property
     def default_lr(self) -> float:
-        return self.blueprint.default_lr
+        """A step has one target an example, and so a far noisier gradient than in pretraining."""
+        return float(f"{self.blueprint.default_lr / 5:.2g}")
 
     def recipe(self, *, training: bool) -> ClassificationRecipe:
         if training:
@@ -133,6 +134,10 @@ class Classification(Labelling):
         self.training_recipe = ClassificationRecipe(
             self.vocabulary, frame, labels, length, self.overflow, job.task.noise
         )
+
+    @property
+    def default_lr(self) -> float:
+        return self.blueprint.default_lr if self.blueprint.pretrained else super().default_lr
 
     def build(self, device: torch.device) -> tuple[Classifier, list[str]]:
         stock, notes = self.blueprint.build()

@@ -47,10 +47,7 @@ class Prompt(Labelling):
 
     @property
     def default_lr(self) -> float:
-        """A prompt has no fresh head to train. A few vectors alone have far to go."""
-        if self.options.freeze_backbone:
-            return _SOFT_LR
-        return float(f"{super().default_lr / (5 if self.blueprint.pretrained else 1):.2g}")
+        return _SOFT_LR if self.options.freeze_backbone else super().default_lr
 
     def build(self, device: torch.device) -> tuple[PromptedModel, list[str]]:
         stock, notes = self.blueprint.build()

@@ -52,6 +52,12 @@ def test_the_default_rate_falls_with_width_and_for_trained_weights(job):
     assert [*rates, task_of(job, pretrained, "tokenizer=null").default_lr] == [3e-3, 5e-4, 5e-5]
 
 
+def test_tasks_with_labels_take_lower_rates(classifier, prompt):
+    pretrained = f"model={{pretrained: {hub('google-bert/bert-base-uncased')}}}", "tokenizer=null"
+    tasks = task_of(classifier), task_of(classifier, *pretrained), task_of(prompt, *pretrained)
+    assert [task.default_lr for task in tasks] == [6e-4, 5e-5, 1e-5]
+
+
 @pytest.fixture
 def saved(tmp_path, stock_tokenizer):
     model = transformers.BertModel(transformers.BertConfig(vocab_size=400, **TINY)).half()

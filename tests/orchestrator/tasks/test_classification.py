@@ -26,7 +26,9 @@ LABELS = ["$so_so$", "bad", "good"]
 @pytest.fixture(scope="module")
 def trained(make_classifier):
     job = make_classifier("trained-classifier")
-    return folder_of(job), orchestrator.run(job, ["train.steps=200", "train.checkpoint_every=200"])
+    return folder_of(job), orchestrator.run(
+        job, ["train.steps=90", "model.architecture=modernbert"]
+    )
 
 
 def test_it_learns_from_a_sorted_file_and_predict_gives_scikit_learn_the_same_metrics(

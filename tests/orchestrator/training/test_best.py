@@ -10,6 +10,7 @@ from tests.support import assert_same_weights, folder_of, mlflow_client, run_unt
 # The model soon learns its few examples by heart, and its validation loss then rises.
 OVERFITS = {
     "steps": 400,
+    "lr": 3e-3,
     "warmup_steps": 5,
     "evaluate_every": 10,
     "checkpoint_every": 7,
