@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -39,14 +40,16 @@ def in_order(labels: Iterable[str]) -> tuple[str, ...]:
 
 def fold(label: str) -> str:
     """What two spellings of one label share. pandas writes 1 as 1.0 in a column with gaps."""
-    return re.sub(r"^([+-]?[0-9]+)\.0$", r"\1", label.strip().casefold())
+    plain = unicodedata.normalize("NFKC", label).strip().casefold()
+    return re.sub(r"(?<=[0-9])\.0$|(?<=\w)\.$", "", plain)
 
 
 def find_labels(data: Dataset) -> tuple[str, ...]:
     """Reads all of the data, since a file may be sorted by label."""
     spellings: dict[str, str] = {}
     count = 0
-    for records in data.records():
+    for chunk in data.records():
+        records = chunk.filter(np.any([[bool(t.strip()) for t in one] for one in chunk.texts], 0))
         cells = [cell.strip() for cell in records[LABEL]]
         count += sum(map(bool, cells))
         for label in dict.fromkeys(filter(None, cells)):
@@ -60,12 +63,12 @@ def find_labels(data: Dataset) -> tuple[str, ...]:
             raise InputError(
                 f'{records.file.path}: the column "{records.file.columns[LABEL]}" has '
                 f"{len(spellings):,} values in {count:,} records, too many for labels. "
-                "Name the right one: {path: ..., label: COLUMN}."
+                "Name the right one, {path: ..., label: COLUMN}, or list them in task.labels."
             )
     if len(spellings) < 2:
         raise InputError(
-            f"{data.name}: a classifier needs two labels, and it has "
-            f"{listing(spellings.values())}. Check the source, or list them in task.labels."
+            f"{data.name}: a classifier needs two labels, and its records with text have "
+            f"{'only ' * len(spellings)}{listing(spellings.values())}. Check the source."
         )
     return in_order(spellings.values())
 

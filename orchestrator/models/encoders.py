@@ -122,6 +122,7 @@ def _rectangles(lengths: np.ndarray) -> Iterator[slice]:
 
 def _probe(tokenizer: Tokenizer, longest: int) -> Ragged:
     """Examples that would show a leak between neighbours, a lost window or a shifted position."""
-    lengths = np.minimum([longest, 24, 24, 9], longest)
+    room = longest - len(tokenizer.opening) - len(tokenizer.closing)
+    lengths = np.minimum([room, 22, 22, 7], room)
     values = np.random.default_rng(0).choice(tokenizer.ordinary_ids, lengths.sum())
-    return Ragged.from_lengths(values, lengths)
+    return Ragged.from_lengths(values, lengths).framed(tokenizer.opening, tokenizer.closing)

@@ -54,9 +54,8 @@ def _train(
 
     for note in [*learner.notes, _describe(learner)]:
         record(assignment.resume_from, note=note)
-    patience, steps = schedule.options.patience, _timed(batches)
-    while not best.exhausts(patience) and (timed := next(steps, None)):
-        batch, asked, given = timed
+    patience = schedule.options.patience
+    for batch, asked, given in _timed(() if best.exhausts(patience) else batches):
         result = learner.step(batch)
         times = {"seconds": time.perf_counter() - asked, "waited": given - asked}
         record(batch.step, train=asdict(result) | times)
@@ -64,6 +63,8 @@ def _train(
             best = best.after(batch.step, validate(batch.step), task)
         if schedule.saves_at(batch.step) or best.step == batch.step or best.exhausts(patience):
             _save(batch.step, learner, best, folder)
+        if best.exhausts(patience):
+            break
     if valid and schedule.steps == 0:
         validate(0)
     if ranks.leads:

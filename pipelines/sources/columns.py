@@ -1,5 +1,6 @@
 """Which column of a file holds each field that a task reads."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -8,6 +9,7 @@ from pipelines.sources.records import LABEL
 
 TEXT, PAIR = "text", "text:2"  # No field of a template can be called that.
 _USUAL = {TEXT: ["text", "sentence"], LABEL: ["label", "labels"]}
+_KEY = re.compile(r"(.*[_ ])?(id|idx|index)", re.IGNORECASE)  # never the text or the label
 
 Fields = Mapping[str, str | None]
 """What a task reads, and the column that the job names for each, if it does."""
@@ -27,7 +29,8 @@ class Wanted:
         others = [column for column in header if column.strip() and column not in found.values()]
         for name in missing:
             may_guess = name == LABEL or self.fields.keys() - {LABEL} == {TEXT}
-            if self.fields[name] or not (may_guess and len(missing) == len(others) == 1):
+            is_alone = len(missing) == len(others) == 1 and not _KEY.fullmatch(others[0].strip())
+            if self.fields[name] or not (may_guess and is_alone):
                 raise self.lacking(name, header)
             found[name] = others[0]
         if len({found[name] for name in self.fields}) < len(self.fields):

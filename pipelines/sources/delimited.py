@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import Self
 
 from pipelines.errors import listing
 from pipelines.sources.columns import Wanted
@@ -25,6 +26,13 @@ class _Header:
     separator: str
     offset: int
     number: int
+    spaced: bool  # A space follows the separator, as in a file that was typed.
+
+    @classmethod
+    def parse(cls, line: str, separator: str, offset: int, number: int) -> Self:
+        spaced = f"{separator} " in line
+        rows = csv.reader([line.replace("\r", " ")], delimiter=separator, skipinitialspace=spaced)
+        return cls(next(rows), separator, offset, number, spaced)
 
 
 def columns(file: File, wanted: Wanted) -> dict[str, str]:
@@ -90,7 +98,9 @@ def _split(file: File, header: _Header, span: Span) -> Iterator[tuple[int, int, 
             yield f"{line}\n"
 
     if quoted:
-        rows: Iterator[list[str]] = csv.reader(lines(), delimiter=header.separator, strict=True)
+        rows: Iterator[list[str]] = csv.reader(
+            lines(), delimiter=header.separator, skipinitialspace=header.spaced, strict=True
+        )
     else:
         rows = (line[:-1].split("\t") if line != "\n" else [] for line in lines())
     try:
@@ -114,7 +124,7 @@ def _find_header(file: File, wanted: Wanted) -> _Header | None:
     lines = read_lines(file.path, 0, file.path.stat().st_size)
     filled = ((n, at, line) for n, (at, line) in enumerate(lines, 1) if line.strip(" \t,;|"))
     candidates = [
-        _Header(next(csv.reader([line.replace("\r", " ")], delimiter=separator)), separator, at, n)
+        _Header.parse(line, separator, at, n)
         for n, at, line in islice(filled, _HEADER_LINES)
         for separator in _SEPARATORS[file.format]
     ]

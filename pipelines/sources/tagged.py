@@ -41,7 +41,7 @@ def _rows(file: File, start: int, stop: int) -> Iterator[Row]:
     opened, label, body = None, "", list[str]()
 
     def record() -> Row:
-        text = "\n".join(body).strip("\n")
+        text = "\n".join(body).strip()
         return opened, [label if field == LABEL else text for field in file.columns]
 
     beyond = read_lines(file.path, stop, file.path.stat().st_size)

@@ -25,7 +25,8 @@ def test_labels_are_text_in_an_order_that_is_not_the_files(tmp_path):
     [
         (["pos", "neg", "Pos"], 'line 3: the label "Pos" is "pos" elsewhere'),
         ([0, 1, 1.0], 'line 3: the label "1.0" is "1" elsewhere'),
-        (["a", "a"], "needs two labels, and it has a"),
+        (["é", "e\u0301."], 'line 2: the label ".*" is "é" elsewhere'),
+        (["a", "a"], "needs two labels, and its records with text have only a"),
         (range(500), '"label" has 500 values in 500 records'),
     ],
 )

@@ -48,12 +48,12 @@ def test_in_glues_tsv_a_quote_is_text(tmp_path, sentences, layout):
         "text,label\none two,a\ntext,label\nthree,b\n",
         ",label,review\n0,a,one two\n1,b,three\n",
         "sentence,stars\none two,a\nthree,b\n",
-        'text, label\n"one two", a\nthree, b\n',
+        'label, text\na, "one two"\nb, three\n',
     ],
 )
 def test_a_table_reads_alike_however_it_was_saved(tmp_path, content):
     (path := tmp_path / "a.csv").write_bytes(content.encode())
-    assert [(text, label.strip()) for text, label in labelled(path)] == CLEAN
+    assert labelled(path) == CLEAN
 
 
 def test_a_lone_columns_empty_cell_is_a_record_and_a_blank_line_is_not(tmp_path):
@@ -78,6 +78,7 @@ def test_columns_are_named_by_the_source(tmp_path):
             ["text,stars,id"],
             'no column is called "label"; it has text, stars, id. .* label: COLUMN',
         ),
+        (["Review_ID,label"], 'no column is called "text"'),
         (["fine film,1", "dull,0"], "If that row is data, add a header"),
         (["text,text,label"], 'more than one column is called "text"'),
         (
