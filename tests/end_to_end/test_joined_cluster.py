@@ -77,6 +77,8 @@ def test_an_interrupted_caller_who_keeps_ray_leaves_no_worker_training(cluster, 
         wait_until(folder.checkpoints.latest)
         os.kill(os.getpid(), signal.SIGINT)
 
+    # A shell starts a background job with SIGINT ignored, and Python leaves it so.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=interrupt, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
         orchestrator.run(job, ["train.steps=100000", "cluster.workers=1", "data.valid=null"])
