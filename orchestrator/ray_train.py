@@ -53,7 +53,7 @@ def ray_trainer(
         work,
         torch_config=FileStoreConfig() if on_loopback else TorchConfig(),
         scaling_config=scaling,
-        datasets={name: feed_dataset(feed) for name, feed in feeds.items() if feed.steps},
+        datasets={_ray_name(n): feed_dataset(feed) for n, feed in feeds.items() if feed.steps},
         dataset_config=DataConfig(execution_options=feed_options(), enable_shard_locality=False),
         run_config=RunConfig(
             name=scratch.name,
@@ -63,6 +63,11 @@ def ray_trainer(
         ),
     )
     return partial(_fit, trainer, scratch, log)
+
+
+def _ray_name(split: str) -> str:
+    """Ray names a log file after each data set."""
+    return split.replace("/", "-")
 
 
 def _scaling(workers: int | None) -> ScalingConfig:
@@ -119,7 +124,7 @@ def _work(assignment: Assignment, feeds: dict[str, Feed], awaited: Path) -> None
     def batches(name: str) -> Iterator[Batch]:
         if not feeds[name].steps:
             return
-        shard = ray.train.get_dataset_shard(name)
+        shard = ray.train.get_dataset_shard(_ray_name(name))
         rows = shard.iter_batches(batch_size=None, batch_format="pyarrow")
         for batch in feeds[name].receive(rows, ranks.rank):
             # A caller who is interrupted, as in a notebook, may keep its Ray connected.
