@@ -52,11 +52,12 @@ def draw(confusion: Confusion, labels: Sequence[str]) -> Figure:
         colour = "white" if shares[row, column] > 0.6 else "black"
         axes.text(column, row, f"{count:,}", ha="center", va="center", color=colour, fontsize=9)
     # The font lacks many scripts, so such a label has its number too. A $ in one is no formula.
-    names = [labels[i][:24] if labels[i].isascii() else f"{i}: {labels[i][:20]}" for i in shown]
+    names = [labels[i] if labels[i].isascii() else f"{i}: {labels[i]}" for i in shown]
+    names = [name if len(name) <= 24 else f"{name[:23]}…" for name in names]
     axes.set_xticks(range(len(shown)), names, rotation=45, ha="right", parse_math=False)
     axes.set_yticks(range(len(shown)), names, parse_math=False)
-    some = f", for the commonest {len(shown)} labels" if len(shown) < len(labels) else ""
-    axes.set(xlabel="predicted", ylabel="true", title=f"{actual.total():,} examples{some}")
+    some = f" of the commonest {len(shown)} labels" if len(shown) < len(labels) else ""
+    axes.set(xlabel="predicted", ylabel="true", title=f"{counts.sum():,} examples{some}")
     return figure
 
 

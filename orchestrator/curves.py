@@ -14,27 +14,34 @@ class Curves:
     latest: dict[str, float] = field(default_factory=dict)
     _run: Counter[str] = field(default_factory=Counter)  # sums over all steps
     _recent: Counter[str] = field(default_factory=Counter)  # and since the last point
+    _last: Row = field(default_factory=dict)
 
     def add(self, row: Row) -> dict[str, float]:
         """The metrics that this row completes, often none."""
-        metrics = (
-            self._add_step(row["step"], row["train"]) if "train" in row else row.get("metrics", {})
-        )
+        metrics = {}
+        if "train" in row:
+            self._add_step(row["train"])
+        # An evaluation may be the last thing that a run does, if its patience runs out.
+        is_due = row["step"] % LOG_EVERY == 0 or row["step"] in (1, self.steps) or "metrics" in row
+        if is_due and self._recent:
+            metrics = self._point()
+        metrics |= row.get("metrics", {})
         self.latest |= metrics
         return metrics
 
-    def _add_step(self, step: int, result: Row) -> dict[str, float]:
+    def _add_step(self, result: Row) -> None:
         sums = {key: result[key] for key in ("targets", "tokens", "padding", "seconds", "waited")}
         sums |= {"steps": 1, "loss": (result["loss"] or 0) * result["targets"]}
         self._run.update(sums)
         self._recent.update(sums)
-        if step % LOG_EVERY and step not in (1, self.steps):
-            return {}
+        self._last = result
+
+    def _point(self) -> dict[str, float]:
         run, recent, self._recent = self._run, self._recent, Counter()
         loss = {"train/loss": recent["loss"] / recent["targets"]} if recent["targets"] else {}
         return loss | {
-            "train/lr": result["lr"],
-            "train/grad_norm": result["grad_norm"],
+            "train/lr": self._last["lr"],
+            "train/grad_norm": self._last["grad_norm"],
             "train/tokens": run["tokens"],
             "perf/tokens_per_second": run["tokens"] / run["seconds"],
             "perf/padding_share": run["padding"] / max(1, run["tokens"] + run["padding"]),

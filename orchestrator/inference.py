@@ -61,13 +61,16 @@ def predict(run: Path, data: str) -> Iterator[dict[str, Any]]:
 
     with tempfile.TemporaryDirectory() as scratch:
         if data == "-":
-            data = f"{scratch}/standard-input"
+            data = f"{scratch}/standard input"
             with Path(data).open("wb") as copy:
                 shutil.copyfileobj(sys.stdin.buffer, copy)
-        dataset = Dataset.of("INPUT", [_source("INPUT", data, task.job)], unlabelled, columns)
-        model = task.load(Ranks.current().device).eval()
-        for records in dataset.records():
-            yield from task.predict(model, records)
+        try:
+            dataset = Dataset.of("INPUT", [_source("INPUT", data, task.job)], unlabelled, columns)
+            model = task.load(Ranks.current().device).eval()
+            for records in dataset.records():
+                yield from task.predict(model, records)
+        except InputError as error:
+            raise InputError(str(error).replace(f"{scratch}/", "")) from None
 
 
 def _open_run(run: Path, terminal: Terminal) -> tuple[Task, Mapping[str, str]]:

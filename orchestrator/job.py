@@ -24,7 +24,10 @@ def check_job(job: Job) -> dict[str, Any]:
     """Refuses what it can in seconds, and returns the statistics of a sample of the data."""
     inputs = Inputs.sampled(job)
     RunFolder(job.folder).refuse_changes(_with_defaults(inputs))
-    return inputs.glance()
+    statistics = inputs.glance()
+    for note in inputs.task.notes:
+        Terminal().say(note)
+    return statistics
 
 
 def prepare_job(job: Job) -> dict[str, Any]:

@@ -62,7 +62,7 @@ def parse_yaml(text: str, origin: str) -> Any:
         problem = f"{origin}{place}: {one_line(error.problem)}"
     except (YAMLError, ValueError, RecursionError) as error:
         problem = f"{origin}: {one_line(error)}"
-    raise InputError(f"{problem}. Fix the YAML; text with * or : in it needs quotes.")
+    raise InputError(f"{problem}. Fix the YAML; text with {{, * or : in it needs quotes.")
 
 
 def to_yaml(job: Job) -> str:
@@ -119,7 +119,7 @@ def _override(tree: dict[str, Any], key: str, value: Any, changes: Mapping[str, 
             raise InputError(f"{key}: {outer} has no keys here. Set all of it: {outer}={{...}}.")
         # A copy, since a YAML alias may share this mapping with another key.
         tree[section] = tree = dict(inner)
-    tree[last] = value
+    tree[next((known for known in tree if str(known) == last), last)] = value  # 0 is a key too
     for pair in _ALTERNATIVES:
         if key in pair and value is not None:
             for other in pair - changes.keys():

@@ -12,7 +12,7 @@ import numpy as np
 from pipelines.draws import mix, to_uniform
 from pipelines.errors import InputError
 from pipelines.sources import FORMATS
-from pipelines.sources.columns import PAIR, Fields, Wanted
+from pipelines.sources.columns import PAIR, TEXT, Fields, Wanted
 from pipelines.sources.discovery import Source, discover
 from pipelines.sources.records import File, Records, Span
 from pipelines.storage import WHOLE_HASH_BYTES, content_digest, digest
@@ -64,8 +64,11 @@ class Dataset:
         files: list[File] = []
         for source in sources:
             fields, known = fields_of(source), training or (files[0].columns if files else {})
-            if known and PAIR in fields and PAIR not in known:
-                raise InputError(f"{name}: data.train starts with single texts. Name one column.")
+            if known and fields.get(TEXT) and (PAIR in fields) != (PAIR in known):
+                kind = (
+                    "pairs. Name two columns" if PAIR in known else "single texts. Name one column"
+                )
+                raise InputError(f"{name}: the training data holds {kind}.")
             if PAIR in known:
                 fields = {**fields, PAIR: fields.get(PAIR)}
             files += discover(source, Wanted(fields, known), name)

@@ -15,6 +15,7 @@ from pipelines.sources.records import LABEL, Records
 
 MAX_LABELS = 10_000
 _DISTINCT_RECORDS = 100  # So many records, each with a label of its own, are a column of ids.
+_FRACTIONS = 10  # More labels that are fractions are scores, and not stars and half stars.
 
 
 def as_labels(given: Iterable[Any]) -> tuple[str, ...]:
@@ -69,6 +70,11 @@ def find_labels(data: Dataset) -> tuple[str, ...]:
         raise InputError(
             f"{data.name}: a classifier needs two labels, and its records with text have "
             f"{'only ' * len(spellings)}{listing(spellings.values())}. Check the source."
+        )
+    if sum(bool(re.fullmatch(r"[+-]?[0-9]*\.[0-9]+", one)) for one in spellings) > _FRACTIONS:
+        raise InputError(
+            f"{data.name}: its labels look like scores ({listing(spellings.values(), 4)}), and "
+            "there is no regression. If they are classes, list them in task.labels."
         )
     return in_order(spellings.values())
 

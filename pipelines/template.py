@@ -8,6 +8,7 @@ from typing import Literal, Self
 from pipelines.sources.records import LABEL
 
 MAX_CHARACTERS = 10_000
+_SPELLED = re.compile(r"\[(MASK|SEP|CLS)\]|<mask>|</?s>")
 _BRACES = "Write {field}, {field:32}, {mask}, {sep} or {soft:4}, and {{ or }} for a brace itself."
 
 
@@ -52,6 +53,11 @@ class Template:
         runs, texts, fields = [], [""], list[Field]()
         for literal, name, number, conversion in pieces:
             texts[-1] += literal
+            if spelled := _SPELLED.search(literal):
+                raise ValueError(
+                    f"{spelled[0]} would be plain text. Write {{mask}} or {{sep}}; "
+                    "the opening and closing tokens are added for you."
+                )
             if name is None:
                 continue
             part = _placeholder(name.strip(), (number or "").strip(), conversion)

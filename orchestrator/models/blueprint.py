@@ -109,14 +109,19 @@ class Blueprint:
         fresh = f"{missing[0]} and {len(missing) - 1} more tensors start fresh"
         return stock, [f"{fresh}, as {self.pretrained} lacks them."]
 
-    def save(self, stock: Any, tokenizer: StockTokenizer, folder: Path) -> None:
+    def save(self, stock: Any, tokenizer: StockTokenizer, folder: Path, **settings: Any) -> None:
+        """`settings` are the tokenizer's."""
         stock.save_pretrained(folder)
-        if self.positions:
-            tokenizer.model_max_length = min(tokenizer.model_max_length, self.positions)
         # A stock pipeline gives the model token types only if they are listed here.
         typed = ["token_type_ids"] if token_types(self.config) > 1 else []
-        tokenizer.init_kwargs["model_input_names"] = ["input_ids", *typed, "attention_mask"]
-        tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"]
+        usual = {
+            "model_input_names": ["input_ids", *typed, "attention_mask"],
+            "model_max_length": self.positions or tokenizer.model_max_length,
+            "truncation_side": "right",
+        }
+        for key, value in (usual | settings).items():
+            tokenizer.init_kwargs[key] = value
+            setattr(tokenizer, key, value)
         tokenizer.save_pretrained(folder)
 
 

@@ -47,6 +47,11 @@ class Task(ABC):
     @abstractmethod
     def default_lr(self) -> float: ...
 
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know of the task before it runs."""
+        return []
+
     @abstractmethod
     def recipe(self, *, training: bool) -> Recipe: ...
 

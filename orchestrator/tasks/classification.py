@@ -49,6 +49,11 @@ class Labelling(Task):
         """A step has one target an example, and so a far noisier gradient than in pretraining."""
         return float(f"{self.blueprint.default_lr / 5:.2g}")
 
+    @property
+    def notes(self) -> list[str]:
+        labels = self.training_recipe.labels
+        return [f"The {len(labels):,} labels are {listing(labels)}."]
+
     def recipe(self, *, training: bool) -> ClassificationRecipe:
         if training:
             return self.training_recipe
@@ -142,17 +147,25 @@ class Classification(Labelling):
     def build(self, device: torch.device) -> tuple[Classifier, list[str]]:
         stock, notes = self.blueprint.build()
         model, labels = Classifier(stock).to(device), self.training_recipe.labels
-        notes = [f"The {len(labels):,} labels are {listing(labels)}.", *notes]
         if len(earlier := self.blueprint.trained_labels) == len(labels):
             rows = {fold(label): row for row, label in enumerate(earlier)}
             if len(rows) == len(labels) and rows.keys() == set(map(fold, labels)):
                 model.reorder_labels([rows[fold(label)] for label in labels])
             elif earlier != labels:
-                notes.append(f"They take over the pretrained head's {listing(earlier)}, in turn.")
+                notes.append(
+                    f"The labels take over the pretrained head's {listing(earlier)}, in turn."
+                )
         return model, [*notes, model.choose_path(self.vocabulary, self.job.data.max_length)]
 
     def export(self, model: Classifier, folder: Path) -> None:
-        self.blueprint.save(model.stock, self.tokenizer, folder)
+        """With `truncation=True`, a stock pipeline then cuts a long text as evaluation did."""
+        self.blueprint.save(
+            model.stock,
+            self.tokenizer,
+            folder,
+            model_max_length=self.job.data.max_length,
+            truncation_side="left" if self.overflow == "keep_end" else "right",
+        )
 
 
 def _inputs(examples: Examples) -> tuple[Ragged, np.ndarray]:

@@ -51,6 +51,11 @@ class Prompt(Labelling):
 
     def build(self, device: torch.device) -> tuple[PromptedModel, list[str]]:
         stock, notes = self.blueprint.build()
+        if notes and (self.options.freeze_backbone or self.job.train.steps == 0):
+            raise InputError(
+                f"model.pretrained: {notes[0]} This job would not train them, so its answers would "
+                "be random. Use a masked language model, such as FacebookAI/roberta-base."
+            )
         stock.requires_grad_(not self.options.freeze_backbone)
         model = PromptedModel(stock, self.vocabulary, self.words, self.template.count("soft"))
         if model.soft is not None and (path := self._stored_soft_tokens()):

@@ -52,7 +52,7 @@ def _train(
         record(step, **asdict(evaluation))
         return evaluation.metrics
 
-    for note in [*learner.notes, _describe(learner)]:
+    for note in [*task.notes, *learner.notes, _describe(learner)]:
         record(assignment.resume_from, note=note)
     patience = schedule.options.patience
     for batch, asked, given in _timed(() if best.exhausts(patience) else batches):

@@ -49,7 +49,10 @@ class PromptOptions(TaskOptions):
         for label, listed in zip(as_labels(given), given.values(), strict=True):
             listed = listed if isinstance(listed, list | tuple) else [listed]
             if not listed or not all(isinstance(word, str) and word.strip() for word in listed):
-                raise ValueError(f'give the label "{label}" a word or a list of words, in quotes.')
+                raise ValueError(
+                    f'give the label "{label}" a word or a list of words, as in {{0: terrible}}. '
+                    "A word that is a number needs quotes."
+                )
             words[label] = list(dict.fromkeys(word.strip() for word in listed))
         return {label: words[label] for label in in_order(words)}
 

@@ -1,6 +1,7 @@
 """Which column of a file holds each field that a task reads."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -9,6 +10,7 @@ from pipelines.sources.records import LABEL
 
 TEXT, PAIR = "text", "text:2"  # No field of a template can be called that.
 _USUAL = {TEXT: ["text", "sentence"], LABEL: ["label", "labels"]}
+_UNNAMED = re.compile(r"\s*|Unnamed: \d+|__index_level_\d+__")  # as pandas writes its index
 _KEY = re.compile(r"(.*[_ ])?(id|idx|index)", re.IGNORECASE)  # never the text or the label
 
 Fields = Mapping[str, str | None]
@@ -26,16 +28,21 @@ class Wanted:
         """By name; or, if one field is left open and one column is left over, that column."""
         found = self.recognize(header)
         missing = [name for name in self.fields if name not in found]
-        others = [column for column in header if column.strip() and column not in found.values()]
+        others = [c for c in header if not _UNNAMED.fullmatch(c) and c not in found.values()]
         for name in missing:
+            if column := find_column(self._candidates(name)[0], found.values()):
+                found[name] = column
+                continue
             may_guess = name == LABEL or self.fields.keys() - {LABEL} == {TEXT}
             is_alone = len(missing) == len(others) == 1 and not _KEY.fullmatch(others[0].strip())
             if self.fields[name] or not (may_guess and is_alone):
                 raise self.lacking(name, header)
             found[name] = others[0]
-        if len({found[name] for name in self.fields}) < len(self.fields):
-            raise ValueError(f"the job reads one column twice; it has {listing(header)}.")
-        return {name: found[name] for name in self.fields}
+        columns = {name: found[name] for name in self.fields}
+        (column, uses), *_ = Counter(columns.values()).most_common()
+        if uses > 1:
+            raise ValueError(f'the job reads the column "{column}" as two things. Change one.')
+        return columns
 
     def recognize(self, header: Collection[str]) -> dict[str, str]:
         """The columns that have a known name. Labels are among them even where none is read."""
@@ -65,8 +72,8 @@ class Wanted:
     def lacking(self, name: str, header: Iterable[str]) -> ValueError:
         if name != LABEL and PAIR in self.fields:
             fix = "Name the right ones: {path: ..., text: [COLUMN, COLUMN]}."
-        elif name in (TEXT, LABEL):
-            fix = f"Name the right one: {{path: ..., {name}: COLUMN}}."
+        elif name == LABEL or len(self.fields.keys() - {LABEL}) == 1:
+            fix = f"Name the right one: {{path: ..., {LABEL if name == LABEL else TEXT}: COLUMN}}."
         else:
             fix = "Rename the column, or the field in the template."
         wanted = self._candidates(name)[0]
@@ -76,6 +83,11 @@ class Wanted:
         if named := self.fields.get(name):
             return [named]
         return [*filter(None, [self.training.get(name)]), *_USUAL.get(name, [name])]
+
+
+def takes_numbers(field: str) -> bool:
+    """A label or a template's field may be a number. A text that is one is a wrong column."""
+    return field not in (TEXT, PAIR)
 
 
 def find_column(wanted: str, header: Collection[str]) -> str | None:

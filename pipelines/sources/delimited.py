@@ -72,10 +72,10 @@ def _rows(file: File, span: Span) -> Iterator[Row]:
     for _, number, cells in _split(file, header, span):
         # Tables that were joined end to end repeat their header.
         is_header = number == header.number or (cells == names and named > 1)
-        # A row of empty cells is no record, but for the "" that stands for one in a lone column.
-        is_blank = not "".join(cells).strip() and (cells, len(names)) != ([""], 1)
-        if is_header or is_blank:
+        if is_header or (not cells and named > 1):
             continue
+        if not "".join(cells).strip():  # an empty record, which keeps its line in `predict`
+            cells = [""] * len(names)
         if len(cells) < named or "".join(cells[len(names) :]).strip():
             quotes = "in quotes" if span[-1] else "in quotes, and set format: csv"
             raise file.error(

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from pipelines.sources.columns import Wanted, find_column
+from pipelines.sources.columns import Wanted, find_column, takes_numbers
 from pipelines.sources.lines import cut, line_at, read_lines
-from pipelines.sources.records import LABEL, File, Records, Span, to_records
+from pipelines.sources.records import File, Records, Span, to_records
 
 __all__ = ["columns", "cut", "read"]
 
@@ -58,10 +58,12 @@ def _cell(file: File, record: dict[str, Any], field: str) -> str | None:
     value = record[column]
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return None
-    if field == LABEL and isinstance(value, int | float):
+    if takes_numbers(field) and isinstance(value, int | float):
         return json.dumps(value)
     if not isinstance(value, str):
-        raise ValueError(f'"{column}" is {json.dumps(value)[:40]}, not text. Put it in quotes.')
+        many = isinstance(value, list | dict)
+        fix = f"A record has one value there. {_FIX}" if many else "Put it in quotes."
+        raise ValueError(f'"{column}" is {json.dumps(value)[:40]}, not text. {fix}')
     try:
         value.encode()
     except UnicodeEncodeError as error:

@@ -8,10 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipelines.errors import InputError, one_line
-from pipelines.sources.columns import Wanted
+from pipelines.sources.columns import Wanted, takes_numbers
 from pipelines.sources.records import (
     CHUNK_BYTES,
-    LABEL,
     MAX_RECORD_BYTES,
     TOO_LONG,
     File,
@@ -43,7 +42,7 @@ def typed_columns(file: File, wanted: Wanted, schema: pa.Schema) -> dict[str, st
         kind = schema.field(name).type
         values = kind.value_type if pa.types.is_dictionary(kind) else kind
         is_number = any(is_kind(values) for is_kind in _NUMBERS)
-        if values not in _TEXT_TYPES and not (field == LABEL and is_number):
+        if values not in _TEXT_TYPES and not (takes_numbers(field) and is_number):
             raise file.error(f'column "{name}"', f"it holds {kind}, not text. Name a text column.")
     return columns
 

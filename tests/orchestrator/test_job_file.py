@@ -96,7 +96,7 @@ def test_a_written_job_reads_back_the_same_but_for_a_password(path):
         ("name=../up", "name: it names a folder"),
         ("output=s3://bucket", "output: this is a URL"),
         ("steps", "'steps' is not an override"),
-        ("data.train=*.txt", "text with * or : in it needs quotes"),
+        ("data.train=*.txt", "text with {, * or : in it needs quotes"),
         ("data.train.text=body", "data.train has no keys here"),
     ],
 )

@@ -27,6 +27,7 @@ def test_labels_are_text_in_an_order_that_is_not_the_files(tmp_path):
         ([0, 1, 1.0], 'line 3: the label "1.0" is "1" elsewhere'),
         (["é", "e\u0301."], 'line 2: the label ".*" is "é" elsewhere'),
         (["a", "a"], "needs two labels, and its records with text have only a"),
+        ([n / 7 for n in range(20)], "look like scores"),
         (range(500), '"label" has 500 values in 500 records'),
     ],
 )

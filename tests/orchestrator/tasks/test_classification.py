@@ -58,7 +58,7 @@ def test_mlflow_has_the_confusion_matrix(trained, output, tmp_path):
 
 def assert_stock_pipeline_agrees(run, inputs, results):
     stock = transformers.pipeline("text-classification", str(run / "model"), device="cpu")
-    for ours, theirs in zip(results, stock(inputs, top_k=None), strict=True):
+    for ours, theirs in zip(results, stock(inputs, top_k=None, truncation=True), strict=True):
         assert ours["label"] == theirs[0]["label"]
         assert ours["scores"] == pytest.approx({t["label"]: t["score"] for t in theirs}, abs=1e-5)
 
@@ -71,6 +71,14 @@ def test_predict_takes_plain_lines_and_tables_without_labels(trained, samestep, 
     assert_stock_pipeline_agrees(run, lines[0:3:2], results[0:3:2])
     table = write_csv(tmp_path / "new.csv", [("id", "text"), *enumerate(lines)])
     assert list(predict(run, str(table))) == results
+
+
+@pytest.mark.parametrize("overflow", ["keep_start", "keep_end", "cyclic"])
+def test_the_stock_pipeline_cuts_a_long_text_as_predict_does(classifier, prose, tmp_path, overflow):
+    orchestrator.run(classifier, {"data.overflow": overflow, "model.architecture": "modernbert"})
+    run, long = folder_of(classifier), " ".join(prose[:20])
+    results = predict(run, str(write_lines(tmp_path / "a.txt", [long])))
+    assert_stock_pipeline_agrees(run, [long], results)
 
 
 @pytest.mark.parametrize("architecture", ["bert", "modernbert"])
@@ -87,6 +95,8 @@ def test_a_pairs_columns_carry_over_and_the_stock_pipeline_agrees(
     inputs = [{"text": premise, "text_pair": hypothesis} for premise, hypothesis, _ in rows]
     assert_stock_pipeline_agrees(run, inputs, predict(run, str(table)))
     assert_stock_pipeline_agrees(run, inputs[1:], predict(run, str(other)))
+    with pytest.raises(InputError, match="the training data holds pairs"):
+        evaluate_run(run, f"{{path: {table}, text: premise}}")
     with pytest.raises(InputError, match="one text a record, but the task reads premise, hypo"):
         list(predict(run, str(write_lines(tmp_path / "lines.txt", ["a"]))))
 

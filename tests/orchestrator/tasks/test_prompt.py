@@ -83,3 +83,23 @@ def test_a_mistake_is_refused_by_name(prompt, override, message):
 def test_a_label_without_a_word_is_refused(prompt):
     with pytest.raises(InputError, match=r"train\.csv, row 302: .* add it to task\.verbalizer"):
         orchestrator.run(prompt, ["task.verbalizer={bad: a, good: b}"])
+
+
+def test_zero_shot_with_a_random_head_is_refused(prompt, classifier):
+    orchestrator.run(headless := classifier | {"name": "headless"})
+    prompt |= {"model": {"pretrained": folder_of(headless)}, "tokenizer": None}
+    with pytest.raises(InputError, match="its answers would be random"):
+        orchestrator.run(prompt, ["train.steps=0"])
+    assert orchestrator.run(prompt)["status"] == "finished"
+
+
+def test_an_override_replaces_the_word_of_a_label_that_yaml_read_as_a_number(prompt):
+    task = task_of(prompt, "task.verbalizer={0: a, 1: b}", "task.verbalizer.0=c")
+    assert task.options.verbalizer == {"0": ("c",), "1": ("b",)}
+
+
+def test_a_number_can_fill_a_field(prompt, tmp_path, samestep):
+    rows = write_lines(tmp_path / "a.jsonl", ['{"text": "x", "stars": 5, "label": "bad"}'])
+    job = write_lines(tmp_path / "job.yaml", [json.dumps(prompt)])
+    changes = f"data={{train: {rows}}}", "task.template='{text} {stars} {mask}'"
+    assert "[CLS] x 5 [MASK] [SEP]" in samestep("inspect", job, *changes)

@@ -5,7 +5,14 @@ from orchestrator.inference import evaluate_run
 from orchestrator.run_folder import RunFolder
 from orchestrator.training.best import watched_metric
 from pipelines.errors import InputError
-from tests.support import assert_same_weights, folder_of, mlflow_client, run_until, task_of
+from tests.support import (
+    assert_same_weights,
+    folder_of,
+    mlflow_client,
+    run_until,
+    steps_of,
+    task_of,
+)
 
 # The model soon learns its few examples by heart, and its validation loss then rises.
 OVERFITS = {
@@ -52,6 +59,15 @@ def test_without_patience_a_run_goes_to_its_end_and_keeps_its_highest_accuracy(c
     best = max(history, key=lambda point: point.value)
     assert (summary["steps"], summary["best_step"]) == (100, best.step)
     assert evaluate_run(folder_of(classifier), None)["valid/accuracy"] == best.value
+
+
+def test_the_curves_reach_the_step_at_which_patience_ran_out(classifier):
+    summary = orchestrator.run(
+        classifier, {"train": OVERFITS | {"evaluate_every": 1, "patience": 1}}
+    )
+    results = [result for _, result in steps_of(folder_of(classifier))]
+    assert 1 < len(results) == summary["steps"] < 10
+    assert summary["metrics"]["train/tokens"] == sum(result["tokens"] for result in results)
 
 
 def test_a_metric_is_named_in_short_where_that_is_clear(classifier, reviews):

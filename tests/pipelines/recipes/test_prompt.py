@@ -136,6 +136,7 @@ def test_the_frame_and_one_mask_survive_any_text(stock, vocabulary, pieces, rows
         ("{text:0} {mask}", "is not understood"),
         ("{text!r} {mask}", "is not understood"),
         ("{text:{mask}}", "is not understood"),
+        ("{a} </s> {b} {mask}", "</s> would be plain text"),
         ("{text} {mask:2}", "takes no number"),
         ("{text} {label} {mask}", "would show the model its answer"),
     ],

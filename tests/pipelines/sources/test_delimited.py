@@ -53,21 +53,21 @@ def test_in_glues_tsv_a_quote_is_text(tmp_path, sentences, layout):
 )
 def test_a_table_reads_alike_however_it_was_saved(tmp_path, content):
     (path := tmp_path / "a.csv").write_bytes(content.encode())
-    assert labelled(path) == CLEAN
+    assert [row for row in labelled(path) if any(row)] == CLEAN
 
 
-def test_a_lone_columns_empty_cell_is_a_record_and_a_blank_line_is_not(tmp_path):
-    assert texts(write_lines(tmp_path / "a.csv", ["text", "a; b", '""', "", "c"])) == [
-        "a; b",
-        "",
-        "c",
-    ]
+def test_a_spreadsheets_empty_row_is_an_empty_record(tmp_path):
+    lone = write_lines(tmp_path / "a.csv", ["text", "a; b", '""', "", "c"])
+    wide = write_lines(tmp_path / "b.csv", ["id,text", "1,a; b", "2,", ",", "", "4,c"])
+    assert texts(lone) == texts(wide) == ["a; b", "", "", "c"]
 
 
 def test_columns_are_named_by_the_source(tmp_path):
     path = write_lines(tmp_path / "a.csv", ["label,Premise,hypothesis,gold", "x,a,b,1"])
     assert labelled(path, text=["premise", "hypothesis"], label="gold") == [("a", "b", "1")]
     assert labelled(path, text="label", label="gold") == [("x", "1")]
+    with pytest.raises(InputError, match='reads the column "label" as two things'):
+        labelled(path, text="label")
 
 
 @pytest.mark.parametrize(

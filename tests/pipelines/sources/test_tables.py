@@ -56,7 +56,10 @@ def test_a_column_of_numbers_is_refused(write):
 
 @pytest.mark.parametrize("labels", [[0, 1], [0.0, 1.0], ["0", "1"]])
 def test_labels_may_be_numbers(write, labels):
-    assert labelled(write(label=labels, review=["a", "b"])) == [("a", "0"), ("b", "1")]
+    assert labelled(write(label=labels, review=["a", "b"], __index_level_0__=[5, 2])) == [
+        ("a", "0"),
+        ("b", "1"),
+    ]
 
 
 def test_a_truncated_table_is_an_error_and_not_a_shorter_corpus(write):
