@@ -34,7 +34,8 @@ def run(job: JobFile, overrides: Overrides = None) -> None:
     spec = _load(job, overrides)
     from orchestrator.job import run_job
 
-    print(json.dumps(run_job(spec), indent=2))
+    # Indented, it would push the run's last messages off a terminal's screen.
+    print(json.dumps(run_job(spec), indent=None if sys.stdout.isatty() else 2))
 
 
 @app.command()

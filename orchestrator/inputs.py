@@ -25,6 +25,7 @@ from pipelines.tally import Tally
 from pipelines.tokenizer_training import SAMPLE_BYTES, TrainedTokenizer
 
 _EVALUATION_STEP_TOKENS = 1 << 16
+_HIGH_UNKNOWN_RATE, _USELESS_UNKNOWN_RATE = 0.1, 0.95
 
 
 @dataclass(frozen=True)
@@ -72,12 +73,21 @@ class Inputs:
     def recipe(self, split: str) -> Recipe:
         return self.task.recipe(training=split == "train")
 
-    def glance(self) -> dict[str, Any]:
-        """The statistics of the start of each data set."""
-        return {
-            split: _tally(data, self.recipe(split)).report()
-            for split, data in self.datasets.items()
-        }
+    def glance(self, terminal: Terminal) -> dict[str, Any]:
+        """The statistics of the start of each data set. Says what looks wrong in them."""
+        statistics, training = {}, {file.path for file in self.datasets["train"].files}
+        for split, data in self.datasets.items():
+            statistics[split] = _tally(data, self.recipe(split)).report()
+            unknown = statistics[split]["unknown_rate"]
+            misfit = f"{data.name}: the tokenizer does not know {unknown:.0%} of its tokens."
+            if unknown > _USELESS_UNKNOWN_RATE:
+                raise InputError(f"{misfit} Use one that was made for this text.")
+            if unknown > _HIGH_UNKNOWN_RATE:
+                terminal.say(misfit)
+            seen = [file.path for file in data.files if file.path in training]
+            if seen and split != "train" and not data.share and self.job.train.steps != 0:
+                terminal.say(f"{data.name}: {seen[0]} is in data.train too, so it is not held out.")
+        return statistics
 
     def corpus(self, split: str, mapper: Mapper, terminal: Terminal) -> Corpus:
         """From the cache, into which `mapper` tokenizes what is missing."""

@@ -22,11 +22,11 @@ from pipelines.storage import write_text
 
 def check_job(job: Job) -> dict[str, Any]:
     """Refuses what it can in seconds, and returns the statistics of a sample of the data."""
-    inputs = Inputs.sampled(job)
+    inputs, terminal = Inputs.sampled(job), Terminal()
+    statistics = inputs.glance(terminal)
     RunFolder(job.folder).refuse_changes(_with_defaults(inputs))
-    statistics = inputs.glance()
     for note in inputs.task.notes:
-        Terminal().say(note)
+        terminal.say(note)
     return statistics
 
 
@@ -35,7 +35,7 @@ def prepare_job(job: Job) -> dict[str, Any]:
     terminal = Terminal()
     refuse_temporary_folders(job)
     inputs = Inputs.of(job, terminal)
-    inputs.glance()
+    inputs.glance(terminal)
     with Cluster(job, job.cache / "ray.log", terminal) as cluster:
         return _statistics(inputs.corpora(cluster.map, terminal))
 
@@ -46,7 +46,7 @@ def run_job(job: Job) -> dict[str, Any]:
     refuse_temporary_folders(job)
     inputs = Inputs.of(job, terminal)
     folder.refuse_changes(_with_defaults(inputs))
-    inputs.glance()  # Most bad data shows here, before the wait for Ray.
+    inputs.glance(terminal)  # Most bad data shows here, before the wait for Ray.
     with folder.claim(), Cluster(job, folder.ray_log, terminal) as cluster:
         corpora = inputs.corpora(cluster.map, terminal)
         earlier = folder.record()

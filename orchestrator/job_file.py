@@ -45,7 +45,8 @@ def load_job(
 
 def read_mapping(path: Path) -> dict[str, Any]:
     if not path.is_file():
-        raise InputError(f"{path} is not a file. Give the path of a job's YAML file.")
+        own = f", such as {path / 'job.yaml'}" if (path / "job.yaml").is_file() else ""
+        raise InputError(f"{path} is not a file. Give the path of a job's YAML file{own}.")
     if path.stat().st_size > MAX_JOB_BYTES:
         raise InputError(f"{path} is over {MAX_JOB_BYTES >> 20} MiB. Is it a job file?")
     tree = parse_yaml("\n".join(read_whole(path)) + "\n", str(path))

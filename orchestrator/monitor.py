@@ -62,7 +62,7 @@ class Monitor:
         elif "metrics" in row:
             self._terminal.say(f"Step {self.step}: {describe_metrics(row['metrics'])}")
         else:
-            loss, speed = self.metrics.get("train/loss"), self.metrics["perf/tokens_per_second"]
+            loss, speed = row["train"]["loss"], self.metrics["perf/tokens_per_second"]
             left = time_left((self._curves.steps - self.step) * self.metrics["perf/step_seconds"])
             update(
                 self.step,

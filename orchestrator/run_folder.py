@@ -145,7 +145,7 @@ class RunFolder:
             starts = key == "train.warmup_steps" and not before["train.steps"]
             if old != new and not (is_free or is_open or extends or starts):
                 old, new = ("unset" if value is None else value for value in (old, new))
-                raise self._changed(key, f"it is {new}, but was {old} when this run was made")
+                raise self._changed(key, f"it is {new}, but this run has {old}")
 
     def _changed(self, key: str, how: str) -> InputError:
         return InputError(

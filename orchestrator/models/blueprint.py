@@ -17,6 +17,7 @@ from pipelines.tokenization import Tokenizer
 _FROM_TOKENIZER = re.compile(r"vocab_size|(pad|bos|eos|cls|sep|mask|unk)_(token_id|index)")
 _FROM_TASK = ("num_labels", "id2label", "label2id", "problem_type")
 _NOT_SETTINGS = re.compile(r"_.*|model_type|architectures|transformers_version|dtype|return_dict")
+_ACTIVATION = re.compile(r"hidden_act|(hidden|classifier)_activation")
 _COUNT = re.compile(r".*_size|(num|n)_.*|.*dim|max_position_embeddings|.*_layers|local_attention")
 # ModernBERT takes these, as its published configs have them, but stores them under other names.
 _SHORTHANDS = {
@@ -154,6 +155,8 @@ def _load_config(location: str) -> Any:
 
 def _check_settings(base: Any, settings: dict[str, Any]) -> None:
     """transformers would keep an unknown key, and ignore it."""
+    from transformers.activations import ACT2FN
+
     known = {*base.to_dict(), *base.attribute_map, *_SHORTHANDS.get(base.model_type, ())}
     known = {key for key in known if not _NOT_SETTINGS.fullmatch(key)}
     for key, value in settings.items():
@@ -168,6 +171,8 @@ def _check_settings(base: Any, settings: dict[str, Any]) -> None:
             problem = f"it must be at least 0 and below 1, not {value}."
         elif _COUNT.fullmatch(key) and is_number and value < 1 and getattr(base, key, 1) != 0:
             problem = f"it must be at least 1, not {value}."
+        elif _ACTIVATION.fullmatch(key) and str(value) not in ACT2FN:
+            problem = f"there is no activation {value}. {suggest(str(value), ACT2FN)}"
         elif key.endswith(("_eps", "_range", "_theta")) and is_number and not value > 0:
             problem = f"it must be above 0, not {value}."
         else:

@@ -80,8 +80,8 @@ def _rows(file: File, span: Span) -> Iterator[Row]:
             quotes = "in quotes" if span[-1] else "in quotes, and set format: csv"
             raise file.error(
                 f"row {number}",
-                f"it has {len(cells)} cell{'s' * (len(cells) > 1)}, but the header has "
-                f"{listing(names[:named])}. Fix the row; put a cell that holds a separator or a "
+                f"it has {len(cells)} cell{'s' * (len(cells) > 1)}, but the header has {named} "
+                f"({listing(names[:named])}). Fix the row; put a cell that holds a separator or a "
                 f"line end {quotes}.",
             )
         yield number, [cells[index] for index in wanted]

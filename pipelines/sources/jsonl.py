@@ -44,7 +44,8 @@ def _parse(line: str) -> dict[str, Any]:
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:
-        raise ValueError(f"not JSON at column {error.colno}: {error.msg}. {_FIX}") from None
+        problem = error.msg.removesuffix(" at").removesuffix(" starting")
+        raise ValueError(f"not JSON at column {error.colno}: {problem}. {_FIX}") from None
     except RecursionError:
         raise ValueError(f"the JSON is nested too deeply. {_FIX}") from None
     if not isinstance(record, dict):

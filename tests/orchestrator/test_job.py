@@ -143,7 +143,7 @@ def test_inputs_are_compared_by_content_and_not_by_place(finished, files, tmp_pa
         orchestrator.run(finished, {"data.train": moved})
     with pytest.raises(InputError, match="tokenizer: its content is not"):
         orchestrator.run(
-            finished, {"tokenizer": write_lines(tmp_path / "dict.txt", ["[UNK]", "a"])}
+            finished, {"tokenizer": write_lines(tmp_path / "dict.txt", ["[UNK]", "the", "."])}
         )
 
 
@@ -185,6 +185,17 @@ def test_validation_data_with_no_target_is_refused_before_training(job):
     with pytest.raises(InputError, match="no token is masked"):
         orchestrator.run(job, ["task.mask_prob=1e-12"])
     assert not steps_of(folder_of(job))
+
+
+def test_a_tokenizer_that_does_not_know_the_text_is_refused(job, tmp_path):
+    words = write_lines(tmp_path / "dict.txt", ["262 9", "286 5"])
+    with pytest.raises(InputError, match=r"data\.train: the tokenizer does not know 100%"):
+        orchestrator.run(job, {"tokenizer": words, "data.valid": None})
+
+
+def test_validation_on_a_training_file_is_pointed_out(job, capsys):
+    orchestrator.run(job, {"data.valid": job["data"]["train"]})
+    assert "train.txt is in data.train too" in capsys.readouterr().err
 
 
 def test_two_runs_cannot_write_to_one_folder(job):

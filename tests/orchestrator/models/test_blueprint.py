@@ -18,7 +18,10 @@ from tests.support import TINY, hub, task_of, write_lines
         (["model.config.num_hidden_layers=0"], "it must be at least 1"),
         (["model.config.num_attention_heads=5"], "5 heads do not divide hidden_size, 32"),
         (["model.architecture=modernbert", "model.config.num_attention_heads=32"], "even widths"),
-        (["model.config.hidden_act=gelux"], "bert refuses these values"),
+        (
+            ["model.config.hidden_act=gelux"],
+            "hidden_act: there is no activation gelux. Did you mean gelu?",
+        ),
         (["model.config.hidden_size=wide"], "bert refuses these values"),
         (["model.architecture=modern-bert"], "Did you mean modernbert?"),
         (["model.architecture=gpt2"], "no AutoModelForMaskedLM for gpt2"),

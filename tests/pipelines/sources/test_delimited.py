@@ -83,7 +83,7 @@ def test_columns_are_named_by_the_source(tmp_path):
         (["text,text,label"], 'more than one column is called "text"'),
         (
             ["text,label", '"a\nb",1', "", "c, d,1"],
-            "row 4: it has 3 cells, but the header has text",
+            "row 4: it has 3 cells, but the header has 2",
         ),
         (["text,label", "a"], "row 2: it has 1 cell,"),
         (["text,label", "a,1", '"b,1', "c,0"], "row 3: a cell opens with a quote"),
