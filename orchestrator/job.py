@@ -144,7 +144,7 @@ def _with_length(job: Job, corpus: Corpus, first_steps: int) -> Job:
     if steps is None:
         steps = Order(corpus, *job.step_size, job.seed).steps_in(1 if epochs is None else epochs)
     if warmup is None:
-        warmup = default_warmup(first_steps or steps)
+        warmup = default_warmup(first_steps or steps, fresh=not job.model.pretrained)
     length = {"steps": steps, "epochs": None, "warmup_steps": warmup}
     return job.model_copy(update={"train": job.train.model_copy(update=length)})
 

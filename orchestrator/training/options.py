@@ -70,5 +70,6 @@ class Schedule:
         return step % self.options.checkpoint_every == 0 or step == self.steps
 
 
-def default_warmup(steps: int) -> int:
-    return min(steps // 10, 2000)
+def default_warmup(steps: int, *, fresh: bool) -> int:
+    """Fresh weights take a high rate. Reached in much under 100 steps, it makes the loss spike."""
+    return max(min(steps // 10, 2000), min(steps // 2, 100) if fresh else 0)

@@ -3,7 +3,7 @@ import pytest
 import torch
 import transformers
 
-from orchestrator.training.options import Schedule, Training
+from orchestrator.training.options import Schedule, Training, default_warmup
 
 WARMUP, STEPS = 10, 100
 
@@ -33,3 +33,9 @@ def test_schedules_are_those_of_transformers_without_its_first_step_at_zero(kind
 @pytest.mark.parametrize(("steps", "warmup"), [(1, 0), (3, 3), (3, 50)])
 def test_the_shortest_runs_have_a_rate_at_every_step(kind, steps, warmup):
     assert all(0 < rate <= 1 for rate in rates(kind, steps, warmup))
+
+
+def test_fresh_weights_warm_up_for_longer_in_a_short_run():
+    lengths = (0, 80, 300, 1000, 10**6)
+    assert [default_warmup(steps, fresh=True) for steps in lengths] == [0, 40, 100, 100, 2000]
+    assert [default_warmup(steps, fresh=False) for steps in lengths] == [0, 8, 30, 100, 2000]
