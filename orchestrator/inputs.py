@@ -39,7 +39,7 @@ class Inputs:
     def of(cls, job: Job, terminal: Terminal) -> Self:
         """Trains the tokenizer, if the job asks for that and it is not stored yet."""
 
-        def train_and_store(spec: TrainedTokenizer, data: Dataset) -> str:
+        def train_and_store(job: Job, spec: TrainedTokenizer, data: Dataset) -> str:
             cls.sampled(job)  # A mistake in the model should not cost a tokenizer's training.
             terminal.say(f"Training a {spec.train} tokenizer of {spec.size:,} tokens.")
             definition = _fit(spec, data.sample(SAMPLE_BYTES))
@@ -51,16 +51,19 @@ class Inputs:
     @classmethod
     def sampled(cls, job: Job) -> Self:
         """Quick, and writes nothing: a tokenizer that is still to be trained sees a sample."""
-        return cls._of(job, lambda spec, data: _fit(spec, data.glance()))
+        return cls._of(job, lambda _, spec, data: _fit(spec, data.glance()))
 
     @classmethod
-    def _of(cls, job: Job, train: Callable[[TrainedTokenizer, Dataset], str]) -> Self:
+    def _of(cls, job: Job, train: Callable[[Job, TrainedTokenizer, Dataset], str]) -> Self:
+        """`train` gets the completed job, so that it need not read the labels again."""
         datasets, definition = {"train": _find_dataset(job, "train", job.data.train)}, None
-        datasets |= validation_sets(job, datasets["train"].files[0].columns)
+        datasets |= validation_sets(job, datasets["train"].columns)
         job = job.model_copy(update={"task": job.task.completed(datasets["train"])})
         if isinstance(spec := job.tokenizer, TrainedTokenizer):
             stored = _stored_tokenizer(job, spec, datasets["train"])
-            definition = stored.read_text("utf-8") if stored else train(spec, datasets["train"])
+            definition = (
+                stored.read_text("utf-8") if stored else train(job, spec, datasets["train"])
+            )
             tokenizer = as_stock(tokenizers.Tokenizer.from_str(definition))
         elif spec:
             tokenizer = open_tokenizer(spec)

@@ -9,7 +9,7 @@ from orchestrator.monitor import Monitor
 from orchestrator.results import Results
 from orchestrator.run_folder import Record, RunFolder
 from orchestrator.spec import BatchSize, Job
-from orchestrator.tasks import Task, find_task
+from orchestrator.tasks import Task
 from orchestrator.terminal import Terminal, quiet_libraries
 from orchestrator.tracking import Tracker
 from orchestrator.training.best import watched_metric
@@ -66,12 +66,11 @@ def run_job(job: Job) -> dict[str, Any]:
         tracker = Tracker(
             job, earlier_id, resumes=folder.checkpoints.latest() > 0, terminal=terminal
         )
-        columns = inputs.datasets["train"].files[0].columns
+        columns = inputs.datasets["train"].columns
         folder.begin(job, Record(tracker.run_id, began or steps, digests, columns))
         if inputs.trained_tokenizer:
             write_text(folder.trained_tokenizer, inputs.trained_tokenizer)
-        task = find_task(job.task.type)(job, inputs.task.tokenizer)
-        summary = _train(task, corpora, cluster, tracker, terminal)
+        summary = _train(inputs.task.resolved(job), corpora, cluster, tracker, terminal)
     terminal.say(f"Finished. The model is in {folder.model}.")
     return summary
 
@@ -104,7 +103,7 @@ def _train(
     try:
         summarize("running")
         tracker.describe(job, data)
-        results.begin(corpora, feeds)
+        results.begin(data, corpora["train"], feeds)
         if done:
             terminal.say(f"Resuming from step {done}.")
         train = cluster.trainer(Assignment(task, schedule, folder, done), feeds)

@@ -19,14 +19,15 @@ class Results:
         self.metrics: dict[str, float] = {}  # In the summary these replace the curves' last points.
         self.choice: dict[str, Any] = {}  # the summary's keys for train.keep_best
 
-    def begin(self, corpora: Mapping[str, Corpus], feeds: Mapping[str, Feed]) -> None:
-        for split, corpus in corpora.items():
-            if cut := corpus.statistics["truncated"]:
-                share = corpus.statistics["truncated_rate"]
+    def begin(self, data: Mapping[str, Any], train: Corpus, feeds: Mapping[str, Feed]) -> None:
+        """`data` holds each data set's statistics."""
+        for split, statistics in data.items():
+            if cut := statistics["truncated"]:
+                share = statistics["truncated_rate"]
                 self._terminal.say(f"{split}: {share:.1%} of the examples ({cut:,}) are cut.")
         for split in self._task.job.data.validation:
             batches = (batch.examples for batch in feeds[split].local())
-            losses = self._baselines[split] = self._task.baselines(corpora["train"], batches)
+            losses = self._baselines[split] = self._task.baselines(train, batches)
             self.metrics |= {f"{split}/{name}_loss": loss for name, loss in losses.items()}
         self._tracker.log([(0, self.metrics)])
 

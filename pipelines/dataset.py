@@ -74,6 +74,11 @@ class Dataset:
             files += discover(source, Wanted(fields, known), name)
         return cls(name, tuple(files))
 
+    @property
+    def columns(self) -> Mapping[str, str]:
+        """The first file's, by which other data is read."""
+        return self.files[0].columns
+
     @cached_property
     def file_keys(self) -> tuple[str, ...]:
         """For each file, a digest of all that decides which records it gives."""

@@ -46,6 +46,11 @@ class Frame:
     def size(self) -> int:
         return sum(len(part.ids) for part in self.parts if isinstance(part, Fixed))
 
+    @property
+    def least_length(self) -> int:
+        """Of an example with a token in every slot."""
+        return self.size + len(self.slots)
+
     def fill(
         self, fields: Sequence[Ragged], max_length: int, overflow: Overflow
     ) -> tuple[pa.RecordBatch, np.ndarray]:

@@ -7,11 +7,20 @@ from typing import Any, Self
 
 import numpy as np
 
+from pipelines.tokenization import Tokenizer
+
 
 @dataclass
 class Tally:
     counts: Counter[str] = field(default_factory=Counter)
     lengths: Counter[int] = field(default_factory=Counter)  # examples of each length
+
+    @classmethod
+    def of(cls, lengths: np.ndarray, text: np.ndarray, tokenizer: Tokenizer, **counts: Any) -> Self:
+        """From the examples' lengths, the ids of their text, and counts of records."""
+        unknown = (text == tokenizer.roles.get("unk", -1)).sum()
+        counts |= {"text_tokens": len(text), "unknown": unknown}
+        return cls(Counter({name: int(n) for name, n in counts.items()}), Counter(lengths.tolist()))
 
     @classmethod
     def total(cls, tallies: Iterable["Tally"]) -> Self:

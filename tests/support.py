@@ -140,3 +140,13 @@ def run_until(step, job, overrides=(), error=KeyboardInterrupt):
         patch.setattr(Learner, "step", step_or_fail)
         orchestrator.run(job, overrides)
     return RunFolder(folder_of(job)).summary()
+
+
+def scikit_scores(true, predicted, prefix=""):
+    from sklearn import metrics
+
+    return {
+        f"{prefix}accuracy": metrics.accuracy_score(true, predicted),
+        f"{prefix}macro_f1": metrics.f1_score(true, predicted, average="macro"),
+        f"{prefix}matthews": metrics.matthews_corrcoef(true, predicted),
+    }

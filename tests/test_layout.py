@@ -27,7 +27,8 @@ def test_pipelines_import_neither_torch_nor_the_orchestrator():
 
 
 def test_training_needs_neither_ray_nor_mlflow():
-    modules = imported_by("import orchestrator.training.loop, orchestrator.tasks.prompt")
+    tasks = ", ".join(f"orchestrator.tasks.{kind}" for kind in task_types())
+    modules = imported_by(f"import orchestrator.training.loop, {tasks}")
     assert "torch" in modules
     assert not modules & {"ray", "mlflow"}
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
+from copy import copy
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 if TYPE_CHECKING:
     import torch
@@ -42,6 +43,12 @@ class Task(ABC):
         self.job, self.tokenizer = job, tokenizer
         self.overflow = job.data.overflow or self.default_overflow
         self.evaluation_overflow = "keep_start" if self.overflow == "cyclic" else self.overflow
+
+    def resolved(self, job: Job) -> Self:
+        """This task, holding `job`: its own, with the defaults written out."""
+        task = copy(self)
+        task.job = job
+        return task
 
     @property
     @abstractmethod

@@ -132,7 +132,7 @@ class Classification(Labelling):
             frame = Frame.pair(self.vocabulary, token_types(self.blueprint.config))
         else:
             frame = Frame.single(self.vocabulary)
-        if frame.size + len(frame.slots) > length:
+        if frame.least_length > length:
             raise InputError(
                 "data.max_length: the special tokens leave no room for text. Raise it."
             )

@@ -59,12 +59,12 @@ class MaskedLM(Task):
         return model, [*notes, model.choose_path(self.vocabulary, self.job.data.max_length)]
 
     def loss(self, model: MaskedLanguageModel, examples: Examples) -> Loss:
-        ids, targets, labels = _unpack(examples, model.device)
+        ids, targets, labels = _unpack(model, examples)
         total = cross_entropy(model(ids, targets), labels, reduction="sum")
         return Loss(total, len(labels), model.padding(ids))
 
     def statistics(self, model: MaskedLanguageModel, examples: Examples) -> Statistics:
-        ids, targets, labels = _unpack(examples, model.device)
+        ids, targets, labels = _unpack(model, examples)
         logits = model(ids, targets)
         return {
             "loss": cross_entropy(logits, labels, reduction="none").double().sum().item(),
@@ -107,12 +107,13 @@ class MaskedLM(Task):
         self.blueprint.save(model.stock, self.tokenizer, folder)
 
 
-def _unpack(examples: Examples, device: torch.device) -> tuple[Ragged, np.ndarray, torch.Tensor]:
+def _unpack(
+    model: MaskedLanguageModel, examples: Examples
+) -> tuple[Ragged, np.ndarray, torch.Tensor]:
     """The inputs, the flat places of the targets, and their labels."""
     labels = Ragged.from_arrow(examples["labels"]).values
     targets = np.flatnonzero(labels != NO_TARGET)
-    on_device = torch.tensor(labels[targets], dtype=torch.long, device=device)
-    return Ragged.from_arrow(examples["input_ids"]), targets, on_device
+    return Ragged.from_arrow(examples["input_ids"]), targets, model.tensor(labels[targets])
 
 
 TASK = MaskedLM

@@ -35,7 +35,7 @@ class Prompt(Labelling):
         self.words = _word_ids(job.task.verbalizer, self.vocabulary)
         self.blueprint = Blueprint.of("AutoModelForMaskedLM", job, self.vocabulary)
         frame = prompt_frame(template, self.vocabulary, token_types(self.blueprint.config))
-        if frame.size + len(frame.slots) > length:
+        if frame.least_length > length:
             raise InputError(
                 f"task.template: its fixed parts take {frame.size} tokens, which leaves no room "
                 f"for its fields in data.max_length, {length}. Shorten it, or raise that."

@@ -1,6 +1,5 @@
 """Classification: one example for each record, from a text or a pair of texts, with its label."""
 
-from collections import Counter
 from dataclasses import astuple, dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -80,15 +79,15 @@ class ClassificationRecipe(Recipe):
         has_text = np.any([field.lengths for field in fields], axis=0)
         examples, cut = self._fill(records, fields)
         examples = examples.filter(pa.array(has_text))
-        text = np.concatenate([field.values for field in fields])
-        counts = {
-            "records": len(records),
-            "skipped": len(records) - len(examples),
-            "truncated": int(cut.sum()),
-            "text_tokens": len(text),
-            "unknown": int((text == self.tokenizer.roles.get("unk", -1)).sum()),
-        }
-        return examples, has_text, Tally(Counter(counts), Counter(examples["length"].to_pylist()))
+        tally = Tally.of(
+            examples["length"].to_numpy(),
+            np.concatenate([field.values for field in fields]),
+            self.tokenizer,
+            records=len(records),
+            skipped=len(records) - len(examples),
+            truncated=cut.sum(),
+        )
+        return examples, has_text, tally
 
     def collate(self, examples: Examples, draws: Draws) -> Examples:
         examples = draw_windows(examples, draws, ["input_ids", "token_type_ids"])

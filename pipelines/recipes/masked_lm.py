@@ -1,6 +1,5 @@
 """Masked language modelling: cache framed pieces of text, and mask them afresh at each step."""
 
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -89,11 +88,8 @@ class MaskedLMRecipe(Recipe):
             "records": len(records),
             "skipped": len(records) - np.count_nonzero(ids.lengths),
             "split" if self.overflow == "split" else "truncated": (ids.lengths > self.room).sum(),
-            "text_tokens": len(kept.values),
-            "unknown": (kept.values == self.tokenizer.roles.get("unk", -1)).sum(),
         }
-        tally = Tally(Counter({k: int(v) for k, v in counts.items()}), Counter(lengths.tolist()))
-        return pa.record_batch(columns), tally
+        return pa.record_batch(columns), Tally.of(lengths, kept.values, self.tokenizer, **counts)
 
     def encode_queries(self, records: Records) -> tuple[Examples, list[int]]:
         """Examples of text in which the user wrote the masks, and each record's number of masks."""

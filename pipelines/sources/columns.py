@@ -67,6 +67,11 @@ class Wanted:
                 f"it has one text a record, but the task reads {listing(texts)}. "
                 "Use a table with those columns."
             )
+        return self.placeholders
+
+    @property
+    def placeholders(self) -> dict[str, str]:
+        """For a file that names no columns, as an empty one does not."""
         return {name: name for name in self.fields}
 
     def lacking(self, name: str, header: Iterable[str]) -> ValueError:

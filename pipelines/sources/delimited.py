@@ -37,7 +37,7 @@ class _Header:
 
 def columns(file: File, wanted: Wanted) -> dict[str, str]:
     if not (header := _find_header(file, wanted)):
-        return {field: field for field in wanted.fields}
+        return wanted.placeholders
     # A row in which no name is known may be data, and taking it for a header would lose it.
     if not wanted.recognize(header.names):
         problem = wanted.lacking(next(iter(wanted.fields)), header.names)

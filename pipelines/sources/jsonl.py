@@ -18,7 +18,7 @@ _FIX = 'Write one object a line, such as {"text": "..."}.'
 def columns(file: File, wanted: Wanted) -> dict[str, str]:
     """Those of the first record."""
     found = _map_objects(file, (0, file.path.stat().st_size), wanted.among)
-    return next(found, (0, {field: field for field in wanted.fields}))[1]
+    return next(found, (0, wanted.placeholders))[1]
 
 
 def read(file: File, span: Span) -> Iterator[Records]:

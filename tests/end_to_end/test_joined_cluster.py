@@ -8,7 +8,6 @@ import threading
 from pathlib import Path
 
 import pytest
-from sklearn import metrics
 
 import orchestrator
 from orchestrator.inference import predict
@@ -16,7 +15,14 @@ from orchestrator.local_ray import local_ray
 from orchestrator.run_folder import RunFolder
 from pipelines.errors import JobError
 from tests.end_to_end.processes import SAMESTEP, Command, wait_until, write_job
-from tests.support import assert_same_weights, folder_of, labelled, steps_of, write_lines
+from tests.support import (
+    assert_same_weights,
+    folder_of,
+    labelled,
+    scikit_scores,
+    steps_of,
+    write_lines,
+)
 
 EXACT = {
     "model.architecture": "modernbert",
@@ -109,12 +115,5 @@ def test_three_workers_score_named_sets_and_run_out_of_patience_as_one_process_d
     assert scores == pytest.approx({name: alone["metrics"][name] for name in scores}, abs=1e-4)
     true = [label for _, label in labelled(reviews / "valid.csv")]
     predicted = [r["label"] for r in predict(folder_of(classifier), str(reviews / "valid.csv"))]
-    assert [scores[f"valid/many/{name}"] for name in ("accuracy", "macro_f1", "matthews")] == (
-        pytest.approx(
-            [
-                metrics.accuracy_score(true, predicted),
-                metrics.f1_score(true, predicted, average="macro"),
-                metrics.matthews_corrcoef(true, predicted),
-            ]
-        )
-    )
+    expected = scikit_scores(true, predicted, "valid/many/")
+    assert {name: scores[name] for name in expected} == pytest.approx(expected)

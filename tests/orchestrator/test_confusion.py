@@ -4,22 +4,16 @@ from collections import Counter
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn import metrics
 
 from orchestrator.confusion import draw, scores
+from tests.support import scikit_scores
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # scikit-learn's, where there is one label
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4)), min_size=1, max_size=40))
 def test_scores_are_scikit_learns(pairs):
     true, predicted = zip(*pairs, strict=True)
-    assert scores(Counter(pairs)) == pytest.approx(
-        {
-            "accuracy": metrics.accuracy_score(true, predicted),
-            "macro_f1": metrics.f1_score(true, predicted, average="macro"),
-            "matthews": metrics.matthews_corrcoef(true, predicted),
-        }
-    )
+    assert scores(Counter(pairs)) == pytest.approx(scikit_scores(true, predicted))
 
 
 def test_the_picture_has_the_commonest_labels_as_text_and_true_labels_in_rows():

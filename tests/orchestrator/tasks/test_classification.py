@@ -15,6 +15,7 @@ from tests.support import (
     labelled,
     mlflow_client,
     run_until,
+    scikit_scores,
     task_of,
     write_csv,
     write_lines,
@@ -37,11 +38,7 @@ def test_it_learns_from_a_sorted_file_and_predict_gives_scikit_learn_the_same_me
     run, summary = trained
     true = [label for _, label in labelled(reviews / "valid.csv")]
     predicted = [result["label"] for result in predict(run, str(reviews / "valid.csv"))]
-    expected = {
-        "valid/accuracy": metrics.accuracy_score(true, predicted),
-        "valid/macro_f1": metrics.f1_score(true, predicted, average="macro"),
-        "valid/matthews": metrics.matthews_corrcoef(true, predicted),
-    }
+    expected = scikit_scores(true, predicted, "valid/")
     assert 0.7 < expected["valid/accuracy"] < 1
     for measured in (summary["metrics"], evaluate_run(run, None)):
         assert {name: measured[name] for name in expected} == pytest.approx(expected)
