@@ -17,6 +17,7 @@ from orchestrator.spec import Job
 from orchestrator.terminal import Terminal
 from orchestrator.training.loop import Assignment, train
 from orchestrator.training.ranks import Ranks
+from orchestrator.user_task import uninstalled_modules
 from pipelines.errors import InputError, one_line
 from pipelines.feed import Feed
 
@@ -56,6 +57,10 @@ class Cluster(ExitStack):
         self.enter_context(environment(RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0"))
         with _keeping_sigterm():
             self.enter_context(_ray(self._terminal, self._log))
+        from ray import cloudpickle
+
+        for module in uninstalled_modules():
+            cloudpickle.register_pickle_by_value(module)
         self._connected = True
 
 

@@ -5,15 +5,15 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from orchestrator.inputs import evaluation_feed, validation_sets
 from orchestrator.job_file import describe, parse_yaml
+from orchestrator.results import say_signatures
 from orchestrator.run_folder import RunFolder
 from orchestrator.spec import Job, Model
 from orchestrator.tasks import Task, find_task
@@ -25,8 +25,7 @@ from pipelines.cache import Corpus, build
 from pipelines.dataset import Dataset
 from pipelines.errors import InputError
 from pipelines.sources.columns import Fields
-from pipelines.sources.discovery import Source
-from pipelines.sources.records import LABEL
+from pipelines.sources.source import AnySource, Source
 
 
 def evaluate_run(run: Path, data: str | None) -> dict[str, float]:
@@ -47,7 +46,9 @@ def evaluate_run(run: Path, data: str | None) -> dict[str, float]:
                 corpus = build(Path(scratch), dataset, recipe)
             feed = evaluation_feed(task, corpus)
             sets[split] = partial(terminal.track, "Evaluating", feed.local(), len(feed.steps))
-        return evaluate(task, task.load(ranks.device), sets, ranks).metrics
+        metrics = evaluate(task, task.load(ranks.device), sets, ranks).metrics
+    say_signatures(task, terminal)
+    return metrics
 
 
 @torch.no_grad()
@@ -55,9 +56,8 @@ def predict(run: Path, data: str) -> Iterator[dict[str, Any]]:
     task, columns = _open_run(run, Terminal())
 
     def unlabelled(source: Source) -> Fields:
-        return {
-            name: column for name, column in task.job.task.fields(source).items() if name != LABEL
-        }
+        fields = task.job.task.fields(source).items()
+        return {name: column for name, column in fields if name not in task.job.task.answers}
 
     with tempfile.TemporaryDirectory() as scratch:
         if data == "-":
@@ -85,15 +85,16 @@ def _open_run(run: Path, terminal: Terminal) -> tuple[Task, Mapping[str, str]]:
     exported = {"model": Model(pretrained=str(folder.model)), "tokenizer": None}
     job = folder.job().model_copy(update=exported)
     tokenizer = open_tokenizer(str(folder.model), "model")
-    return find_task(job.task.type)(job, tokenizer), record.columns
+    return find_task(job.task.type, job.task.file)(job, tokenizer), record.columns
 
 
 def _source(name: str, given: str, job: Job) -> Source:
     """`given` is a source's mapping, or a path. One that the job names is read as the job did."""
     is_mapping = given.startswith("{") and not Path(given).exists()
     try:
-        source = Source.model_validate(parse_yaml(given, name) if is_mapping else {"path": given})
+        plain = parse_yaml(given, name) if is_mapping else {"path": given}
+        source: Source = TypeAdapter(AnySource).validate_python(plain)
     except ValidationError as error:
         raise InputError(describe(name, error)) from None
-    known = chain(job.data.train, *job.data.validation.values())
-    return next((own for own in known if own.path == source.path and not is_mapping), source)
+    known = (own for own in job.data.sources if own.path == source.path and not is_mapping)
+    return next(known, source)

@@ -2,27 +2,25 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-import tokenizers
-
-from orchestrator.run_folder import RunFolder
+from orchestrator.job_tokenizer import TokenizerWish, tokenizer_of
 from orchestrator.spec import Job
 from orchestrator.tasks import Task, find_task
 from orchestrator.terminal import Terminal
-from orchestrator.tokenizer import StockTokenizer, as_stock, open_tokenizer
+from orchestrator.user_task import code_digest
 from pipelines.cache import Corpus, Mapper, build, require_examples
 from pipelines.dataset import Dataset, Share
 from pipelines.errors import InputError
 from pipelines.feed import Feed
 from pipelines.order import Order
 from pipelines.recipes import Recipe
-from pipelines.sources.discovery import Source
-from pipelines.sources.records import Records
+from pipelines.sources.source import Source
 from pipelines.storage import content_digest, digest, write_text
 from pipelines.tally import Tally
-from pipelines.tokenizer_training import SAMPLE_BYTES, TrainedTokenizer
+from pipelines.tokenizer_training import SAMPLE_BYTES
 
 _EVALUATION_STEP_TOKENS = 1 << 16
 _HIGH_UNKNOWN_RATE, _USELESS_UNKNOWN_RATE = 0.1, 0.95
@@ -33,17 +31,17 @@ class Inputs:
     job: Job
     datasets: dict[str, Dataset]  # "train", and perhaps "valid" or each "valid/NAME"
     task: Task
-    trained_tokenizer: str | None  # the text of its tokenizer.json
+    trained_tokenizers: dict[str, str]  # by the job's key, the text of each tokenizer.json
 
     @classmethod
     def of(cls, job: Job, terminal: Terminal) -> Self:
         """Trains the tokenizer, if the job asks for that and it is not stored yet."""
 
-        def train_and_store(job: Job, spec: TrainedTokenizer, data: Dataset) -> str:
+        def train_and_store(job: Job, wish: TokenizerWish) -> str:
             cls.sampled(job)  # A mistake in the model should not cost a tokenizer's training.
-            terminal.say(f"Training a {spec.train} tokenizer of {spec.size:,} tokens.")
-            definition = _fit(spec, data.sample(SAMPLE_BYTES))
-            write_text(spec.stored_at(job.cache, data), definition)
+            terminal.say(f"Training a {wish.spec.train} {wish.key} of {wish.spec.size:,} tokens.")
+            definition = wish.fit(wish.data.sample(SAMPLE_BYTES))
+            write_text(wish.cached_at(job.cache), definition)
             return definition
 
         return cls._of(job, train_and_store)
@@ -51,34 +49,23 @@ class Inputs:
     @classmethod
     def sampled(cls, job: Job) -> Self:
         """Quick, and writes nothing: a tokenizer that is still to be trained sees a sample."""
-        return cls._of(job, lambda _, spec, data: _fit(spec, data.glance()))
+        return cls._of(job, lambda _, wish: wish.fit(wish.data.glance()))
 
     @classmethod
-    def _of(cls, job: Job, train: Callable[[Job, TrainedTokenizer, Dataset], str]) -> Self:
+    def _of(cls, job: Job, train: Callable[[Job, TokenizerWish], str]) -> Self:
         """`train` gets the completed job, so that it need not read the labels again."""
-        datasets, definition = {"train": _find_dataset(job, "train", job.data.train)}, None
+        datasets = {"train": _find_dataset(job, "train", job.data.train)}
         datasets |= validation_sets(job, datasets["train"].columns)
         job = job.model_copy(update={"task": job.task.completed(datasets["train"])})
-        if isinstance(spec := job.tokenizer, TrainedTokenizer):
-            stored = _stored_tokenizer(job, spec, datasets["train"])
-            definition = (
-                stored.read_text("utf-8") if stored else train(job, spec, datasets["train"])
-            )
-            tokenizer = as_stock(tokenizers.Tokenizer.from_str(definition))
-        elif spec:
-            tokenizer = open_tokenizer(spec)
-        else:
-            tokenizer = open_tokenizer(str(job.model.pretrained), "model.pretrained")
-        if job.tokenizer and job.model.pretrained:
-            _require_same_ids(tokenizer, job.model.pretrained)
-        return cls(job, datasets, find_task(job.task.type)(job, tokenizer), definition)
+        tokenizer, trained = tokenizer_of(job, datasets["train"], partial(train, job))
+        return cls(job, datasets, find_task(job.task.type, job.task.file)(job, tokenizer), trained)
 
     def recipe(self, split: str) -> Recipe:
         return self.task.recipe(training=split == "train")
 
     def glance(self, terminal: Terminal) -> dict[str, Any]:
         """The statistics of the start of each data set. Says what looks wrong in them."""
-        statistics, training = {}, {file.path for file in self.datasets["train"].files}
+        statistics, training = {}, {file.paths for file in self.datasets["train"].files}
         for split, data in self.datasets.items():
             statistics[split] = _tally(data, self.recipe(split)).report()
             unknown = statistics[split]["unknown_rate"]
@@ -87,7 +74,7 @@ class Inputs:
                 raise InputError(f"{misfit} Use one that was made for this text.")
             if unknown > _HIGH_UNKNOWN_RATE:
                 terminal.say(misfit)
-            seen = [file.path for file in data.files if file.path in training]
+            seen = [file.path for file in data.files if file.paths and file.paths in training]
             if seen and split != "train" and not data.share and self.job.train.steps != 0:
                 terminal.say(f"{data.name}: {seen[0]} is in data.train too, so it is not held out.")
         return statistics
@@ -111,6 +98,8 @@ class Inputs:
         digests["tokenizer"] = digest(self.task.tokenizer.get_vocab())
         if pretrained := self.job.model.pretrained:
             digests["model.pretrained"] = _model_digest(pretrained)
+        if ":" in self.job.task.type:
+            digests["task.file"] = code_digest(self.task)
         return digests
 
 
@@ -139,41 +128,12 @@ def _find_dataset(
     return data
 
 
-def _fit(spec: TrainedTokenizer, sample: Iterable[Records]) -> str:
-    columns = (column for records in sample for column in records.texts)
-    texts = [text for column in columns for text in column if text.strip()]
-    if not texts:
-        raise InputError("data.train: there is no text to train a tokenizer on. Check the source.")
-    return spec.fit(texts).to_str()
-
-
-def _stored_tokenizer(job: Job, spec: TrainedTokenizer, data: Dataset) -> Path | None:
-    """A run keeps its own, so that it outlives the cache and the tokenizers library's version."""
-    folder = RunFolder(job.folder)
-    if folder.has_results and folder.job().tokenizer == spec:
-        return folder.trained_tokenizer
-    cached = spec.stored_at(job.cache, data)
-    return cached if cached.exists() else None
-
-
-def _require_same_ids(tokenizer: StockTokenizer, pretrained: str) -> None:
-    try:
-        own = open_tokenizer(pretrained).get_vocab()
-    except InputError:
-        return  # It has none, which is a good reason to name one.
-    if not tokenizer.get_vocab().items() <= own.items():
-        raise InputError(
-            f"tokenizer: its ids are not those that {pretrained} was trained with. "
-            "Remove the key, to use the model's own."
-        )
-
-
 def _tally(data: Dataset, recipe: Recipe) -> Tally:
     tally = Tally.total(recipe.encode(records)[1] for records in data.glance())
     # The start of the files may be blank, or hold none of a small share.
     rest = data.records()
-    while not tally.lengths and (records := next(rest, None)) is not None:
-        tally = recipe.encode(records)[1]
+    while not tally.has_text and (records := next(rest, None)) is not None:
+        tally.add(recipe.encode(records)[1])
     require_examples(data, tally)
     return tally
 

@@ -68,8 +68,8 @@ def run_job(job: Job) -> dict[str, Any]:
         )
         columns = inputs.datasets["train"].columns
         folder.begin(job, Record(tracker.run_id, began or steps, digests, columns))
-        if inputs.trained_tokenizer:
-            write_text(folder.trained_tokenizer, inputs.trained_tokenizer)
+        for key, definition in inputs.trained_tokenizers.items():
+            write_text(folder.trained_tokenizer(key), definition)
         summary = _train(inputs.task.resolved(job), corpora, cluster, tracker, terminal)
     terminal.say(f"Finished. The model is in {folder.model}.")
     return summary
@@ -94,6 +94,7 @@ def _train(
             **results.choice,
             "mlflow_run_id": tracker.run_id,
             "metrics": dict(sorted((monitor.metrics | results.metrics).items())),
+            **({"signatures": task.signatures} if task.signatures else {}),
             "data": data,
         }
         folder.write_summary(summary)
@@ -102,7 +103,7 @@ def _train(
     status = "failed"
     try:
         summarize("running")
-        tracker.describe(job, data)
+        tracker.describe(job, data, task.signatures)
         results.begin(data, corpora["train"], feeds)
         if done:
             terminal.say(f"Resuming from step {done}.")

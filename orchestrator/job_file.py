@@ -13,6 +13,7 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.error import MarkedYAMLError
 
 from orchestrator.spec import Job
+from orchestrator.user_task import file_beside
 from pipelines.errors import InputError, one_line
 from pipelines.sources.lines import read_whole
 
@@ -37,6 +38,7 @@ def load_job(
     changes = _plain(overrides) if isinstance(overrides, Mapping) else dict(map(_split, overrides))
     for key, value in changes.items():
         _override(tree, key, value, changes)
+    _find_task_file(tree, Path() if isinstance(job, Mapping) else Path(job).parent)
     try:
         return Job.model_validate(tree)
     except ValidationError as error:
@@ -102,6 +104,13 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _plain(inner) for key, inner in value.items()}
     return fspath(value) if isinstance(value, PathLike) else deepcopy(value)
+
+
+def _find_task_file(tree: dict[str, Any], folder: Path) -> None:
+    task = {"type": tree["task"]} if isinstance(tree.get("task"), str) else tree.get("task")
+    is_open = isinstance(task, dict) and not task.get("file")
+    if task and is_open and (file := file_beside(str(task.get("type")), folder)):
+        tree["task"] = task | {"file": str(file)}
 
 
 def _split(override: str) -> tuple[str, Any]:

@@ -25,6 +25,8 @@ class Results:
             if cut := statistics["truncated"]:
                 share = statistics["truncated_rate"]
                 self._terminal.say(f"{split}: {share:.1%} of the examples ({cut:,}) are cut.")
+            if count := statistics["too_long"]:
+                self._terminal.say(f"{split}: skipped {count:,} over data.max_length.")
         for split in self._task.job.data.validation:
             batches = (batch.examples for batch in feeds[split].local())
             losses = self._baselines[split] = self._task.baselines(train, batches)
@@ -43,6 +45,7 @@ class Results:
                 self._tracker.attach(f"{split}/{name}", content)
             if baselines := self._baselines[split]:
                 self._terminal.say(_verdict(split, scores[f"{split}/loss"], baselines))
+        say_signatures(self._task, self._terminal)
         if not best.step:
             return
         ran_out = best.exhausts(self._task.job.train.patience)
@@ -52,6 +55,11 @@ class Results:
         if ran_out:
             self._terminal.say(f"Stopped at step {last_step}, as train.patience ran out.")
         self._terminal.say(f"The model is that of step {step}: {describe_metrics(scores)}")
+
+
+def say_signatures(task: Task, terminal: Terminal) -> None:
+    for metric, signature in task.signatures.items():
+        terminal.say(f"The signature of {metric} is {signature}")
 
 
 def _verdict(split: str, loss: float, baselines: Mapping[str, float]) -> str:

@@ -23,7 +23,8 @@ _FREE = ("name", "output", "cluster", "tracking", "data.cache", "batch.micro_tok
 _INTERVALS = ("train.checkpoint_every", "train.keep_checkpoints")
 # ...and these say where inputs are, which are compared by content instead. Each may change those
 # after it, so the first that differs is the cause.
-_LOCATIONS = ("model.pretrained", "tokenizer", "data.train", "data.valid")
+_LOCATIONS = ("task.file", "model.pretrained", "tokenizer", "data.train", "data.valid")
+_SIDES = ("tokenizer.source", "tokenizer.target")  # Their content counts as the tokenizer's.
 # A job may leave these open until its data has been counted.
 _COUNTED = ("train.steps", "train.epochs", "train.warmup_steps")
 
@@ -47,9 +48,9 @@ class RunFolder:
     def model(self) -> Path:
         return self.path / "model"
 
-    @property
-    def trained_tokenizer(self) -> Path:
-        return self.path / "tokenizer.json"
+    def trained_tokenizer(self, key: str) -> Path:
+        """`key` is the job's: tokenizer, or tokenizer.source or tokenizer.target."""
+        return self.path / f"{key}.json"
 
     @property
     def ray_log(self) -> Path:
@@ -73,6 +74,10 @@ class RunFolder:
 
     def job(self) -> Job:
         return load_job(self.path / "job.yaml")
+
+    def settings(self) -> dict[str, Any]:
+        """The job's dotted keys, unchecked: what they name may have moved."""
+        return flatten(read_mapping(self.path / "job.yaml"))
 
     def summary(self) -> dict[str, Any]:
         path = self.path / "summary.json"
@@ -132,13 +137,13 @@ class RunFolder:
         for key in _LOCATIONS:
             if inputs and inputs.get(key) != record.inputs.get(key):
                 raise self._changed(key, "its content is not what this run was made with")
-        before, now = flatten(read_mapping(self.path / "job.yaml")), flatten(job.to_plain())
+        before, now = self.settings(), flatten(job.to_plain())
         # With keep_best, it matters which steps are evaluated.
         free = [*_FREE, *_INTERVALS, *([] if job.train.keep_best else ["train.evaluate_every"])]
         sections = tuple(f"{key}." for key in (*free, "data.valid"))
         for key in before | now:
             old, new = before.get(key), now.get(key)
-            is_free = key in (*free, *_LOCATIONS) or key.startswith(sections)
+            is_free = key in (*free, *_LOCATIONS, *_SIDES) or key.startswith(sections)
             is_open = key in _COUNTED and (old is None or new is None)
             extends = key == "train.steps" and not is_open and now[key] > before[key]
             # A run of no steps has had no warm-up.

@@ -1,6 +1,7 @@
 """A job's spec: every key, its default and its range."""
 
 import re
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -22,7 +23,7 @@ from pipelines.errors import suggest
 from pipelines.overflow import Overflow
 from pipelines.recipes import TaskOptions
 from pipelines.section import Section, bad_key
-from pipelines.sources.discovery import Source, Sources
+from pipelines.sources.source import Source, Sources, Synthetic
 from pipelines.tokenizer_training import TrainedTokenizer
 
 DATABASE, ARTIFACTS = "mlflow.db", "mlartifacts"
@@ -72,9 +73,25 @@ Validation = Annotated[
     | Annotated[dict[str, Sources], BeforeValidator(_check_names), Tag("<named>")],
     Discriminator(_kind_of_validation),
 ]
-TokenizerSpec = Annotated[
+OneTokenizer = Annotated[
     Annotated[Location, Tag("<stored>")] | Annotated[TrainedTokenizer, Tag("<trained>")],
     Discriminator(lambda v: "<trained>" if isinstance(v, dict | TrainedTokenizer) else "<stored>"),
+]
+
+
+class TwoTokenizers(Section):
+    source: OneTokenizer
+    target: OneTokenizer
+
+
+def _number_of_tokenizers(given: Any) -> str:
+    names_sides = isinstance(given, dict) and given.keys() & TwoTokenizers.model_fields.keys()
+    return "<two>" if names_sides or isinstance(given, TwoTokenizers) else "<one>"
+
+
+TokenizerSpec = Annotated[
+    Annotated[OneTokenizer, Tag("<one>")] | Annotated[TwoTokenizers, Tag("<two>")],
+    Discriminator(_number_of_tokenizers),
 ]
 
 
@@ -84,6 +101,14 @@ class Data(Section):
     max_length: int = Field(128, ge=1, le=1 << 20)
     overflow: Overflow | None = None
     cache: Folder | None = None
+
+    @property
+    def sources(self) -> list[Source]:
+        return list(chain(self.train, *self.validation.values()))
+
+    @property
+    def synthetic(self) -> Synthetic | None:
+        return next((source for source in self.sources if isinstance(source, Synthetic)), None)
 
     @property
     def validation(self) -> dict[str, tuple[Source, ...]]:
@@ -161,26 +186,53 @@ class Job(Section):
         given = {"type": given} if isinstance(given, str) else given
         if not isinstance(given, dict):
             return given
-        if (kind := str(given.get("type") or "").lower()) not in task_types():
+        kind, file = str(given.get("type") or ""), given.get("file")
+        if ":" in kind:
+            file = file and str(Path(str(file)).expanduser().absolute())
+        elif (kind := kind.lower()) not in task_types():
             problem = f"there is no task {kind}." if kind else "this key is missing."
             raise bad_key("type", f"{problem} {suggest(kind, task_types())}")
-        return find_task(kind).Options.model_validate(given | {"type": kind})
+        elif file:
+            raise bad_key("file", "only a task of your own, module:Class, has one. Remove the key.")
+        return find_task(kind, file).Options.model_validate(given | {"type": kind, "file": file})
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
-        if self.tokenizer is None and self.model.pretrained is None:
+        if synthetic := self.data.synthetic:
+            self._suits(synthetic)
+        elif self.tokenizer is None and self.model.pretrained is None:
             raise bad_key(
                 "tokenizer",
                 "a fresh model needs one: a hub name, a dict.txt, or {train: wordpiece}.",
             )
         for key in ("tokens", "micro_tokens"):
-            if (size := getattr(self.batch, key)) and size < self.data.max_length:
+            if (size := getattr(self.batch, key)) and size < self.longest_example:
+                each = " for each side" if self.task.sides else ""
                 raise bad_key(
                     f"batch.{key}",
-                    f"{size} is below data.max_length, {self.data.max_length}, "
+                    f"{size} is below data.max_length, {self.data.max_length}{each}, "
                     "so an example would not fit. Raise it, or lower data.max_length.",
                 )
         return self
+
+    def _suits(self, synthetic: Synthetic) -> None:
+        if self.tokenizer or self.model.pretrained:
+            raise bad_key(
+                "tokenizer" if self.tokenizer else "model.pretrained",
+                "synthetic data has a vocabulary of its own, for a model.architecture. "
+                "Remove the key; the source's `words` sets the size.",
+            )
+        for source in self.data.sources:
+            if not isinstance(source, Synthetic) or source.words != synthetic.words:
+                raise bad_key("data", "make all sources synthetic, with the same words, or none.")
+            # A target's start token comes on top of its length.
+            needed = max(source.length, source.target_length + 1 if self.task.sides else 0)
+            if needed > self.data.max_length:
+                raise bad_key("data.max_length", f"this synthetic data needs {needed}. Raise it.")
+
+    @property
+    def longest_example(self) -> int:
+        return self.data.max_length * max(1, len(self.task.sides))
 
     @property
     def folder(self) -> Path:
@@ -194,11 +246,11 @@ class Job(Section):
     def step_size(self) -> tuple[int, Literal["tokens", "examples"]]:
         if self.batch.examples:
             return self.batch.examples, "examples"
-        return self.batch.tokens or max(4096, self.data.max_length), "tokens"
+        return self.batch.tokens or max(4096, self.longest_example), "tokens"
 
     @property
     def micro_tokens(self) -> int:
-        return self.batch.micro_tokens or max(8192, self.data.max_length)
+        return self.batch.micro_tokens or max(8192, self.longest_example)
 
     def to_plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_none=True)

@@ -1,8 +1,10 @@
 """Opening whatever a job names as its tokenizer, as one that stock transformers can save."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import tokenizers
 import transformers
@@ -10,12 +12,30 @@ import transformers
 from pipelines.errors import InputError, one_line
 from pipelines.sources.lines import read_whole
 from pipelines.tokenization import BERT_TOKENS, FAIRSEQ_TOKENS, Tokenizer
-from pipelines.vocabularies import add_frame, from_dictionary
+from pipelines.vocabularies import add_frame, for_synthetic, from_dictionary
 
 StockTokenizer = Any  # transformers.PreTrainedTokenizerFast, which takes seconds to import
 
 _ROLES = ("pad", "unk", "cls", "sep", "mask", "bos", "eos")
 _DICTIONARIES = ("vocab.txt", "dict.txt")
+_TARGET_FOLDER = "target_tokenizer"
+
+
+@dataclass(frozen=True)
+class TokenizerPair:
+    """In a model's folder the source's lies where a lone tokenizer would."""
+
+    source: StockTokenizer
+    target: StockTokenizer
+
+    @classmethod
+    def of(cls, tokenizer: StockTokenizer) -> Self:
+        return tokenizer if isinstance(tokenizer, cls) else cls(tokenizer, tokenizer)
+
+    def get_vocab(self) -> dict[str, int]:
+        """As a lone tokenizer's, for telling whether ids have changed."""
+        sides = vars(self).items()
+        return {f"{side} {token}": i for side, one in sides for token, i in one.get_vocab().items()}
 
 
 def open_tokenizer(location: str, key: str = "tokenizer") -> StockTokenizer:
@@ -25,6 +45,10 @@ def open_tokenizer(location: str, key: str = "tokenizer") -> StockTokenizer:
         return _from_pretrained(location, key)
     if not path.exists():
         raise InputError(f"{key}: {path} does not exist. Check the path.")
+    if (path / _TARGET_FOLDER).is_dir():
+        return TokenizerPair(
+            *(_from_pretrained(str(p), key) for p in (path, path / _TARGET_FOLDER))
+        )
     if path.is_dir():
         if any((path / name).exists() for name in ("tokenizer_config.json", "config.json")):
             return _from_pretrained(location, key)
@@ -46,7 +70,7 @@ def as_stock(backend: tokenizers.Tokenizer) -> StockTokenizer:
     """A bare tokenizer does not say what its special tokens are for, so they are known by name."""
     families = [
         {role: token for role, token in family.items() if backend.token_to_id(token) is not None}
-        for family in (BERT_TOKENS, FAIRSEQ_TOKENS)
+        for family in (BERT_TOKENS, FAIRSEQ_TOKENS, {"eos": "<|endoftext|>"})
     ]
     names = max(families, key=len)
     if {"cls", "sep"} <= names.keys() and not backend.num_special_tokens_to_add(False):
@@ -55,17 +79,48 @@ def as_stock(backend: tokenizers.Tokenizer) -> StockTokenizer:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **roles)
 
 
+def synthetic_tokenizer(words: int) -> StockTokenizer:
+    """No word is unknown, so that token serves as the mask, and every task has one size."""
+    stock = as_stock(for_synthetic(words))
+    stock.mask_token = stock.unk_token
+    return stock
+
+
+def without_closing(stock: StockTokenizer) -> StockTokenizer:
+    """A copy that only opens a text, as a prompt needs."""
+    backend, opening = deepcopy(stock.backend_tokenizer), for_data(stock).opening
+    tokens = stock.convert_ids_to_tokens(list(opening))
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        single=[*tokens, "$A"], special_tokens=list(zip(tokens, opening, strict=True))
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, **stock.special_tokens_map
+    )
+
+
+def save_tokenizer(tokenizer: StockTokenizer, folder: Path, settings: Mapping[str, Any]) -> None:
+    if isinstance(tokenizer, TokenizerPair):
+        save_tokenizer(tokenizer.target, folder / _TARGET_FOLDER, settings)
+        tokenizer = tokenizer.source
+    for key, value in settings.items():
+        tokenizer.init_kwargs[key] = value
+        setattr(tokenizer, key, value)
+    tokenizer.save_pretrained(folder)
+
+
 def for_data(stock: StockTokenizer) -> Tokenizer:
     ids = {role: getattr(stock, f"{role}_token_id") for role in _ROLES}
     return Tokenizer.of(stock.backend_tokenizer, {r: i for r, i in ids.items() if i is not None})
 
 
 def require_roles(tokenizer: Tokenizer, roles: Iterable[str], user: str) -> None:
+    """The role "end" is filled by an end-of-text token, or else by a separator."""
     for role in roles:
-        if role not in tokenizer.roles:
+        fillers = ["eos", "sep"] if role == "end" else [role]
+        if tokenizer.roles.keys().isdisjoint(fillers):
             raise InputError(
                 f"tokenizer: it has no {role} token, which {user} needs. "
-                f"Use one with {BERT_TOKENS[role]} or {FAIRSEQ_TOKENS[role]}."
+                f"Use one with {BERT_TOKENS[fillers[-1]]} or {FAIRSEQ_TOKENS[fillers[-1]]}."
             )
 
 

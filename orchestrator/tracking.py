@@ -17,11 +17,13 @@ from filelock import FileLock
 
 from orchestrator.job_file import to_yaml
 from orchestrator.spec import ARTIFACTS, DATABASE, Job, flatten, hide_passwords
+from orchestrator.tasks import Table
 from orchestrator.terminal import Terminal
 from pipelines.errors import InputError, JobError, one_line
 
 SETTINGS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     # By default each call to a server that is down blocks for about four minutes.
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
@@ -82,7 +84,7 @@ class Tracker:
     def run_id(self) -> str:
         return self._run.info.run_id
 
-    def describe(self, job: Job, data: Mapping[str, Any]) -> None:
+    def describe(self, job: Job, data: Mapping[str, Any], signatures: Mapping[str, str]) -> None:
         from mlflow.entities import Param, RunTag
 
         values = {
@@ -98,6 +100,7 @@ class Tracker:
             if k in logged and (logged[k] != v or f"resumed.{k}" in self._run.data.tags)
         }
         tags |= {f"version.{package}": version(package) for package in _PACKAGES}
+        tags |= {f"signature.{metric}": signature for metric, signature in signatures.items()}
         tags["version.python"] = platform.python_version()
         with self._guard():
             self._client.log_batch(
@@ -121,10 +124,17 @@ class Tracker:
                 self._client.log_batch(self.run_id, metrics=metrics)
 
     def attach(self, name: str, content: Any) -> None:
-        """`content` is a matplotlib figure, or plain data if `name` is that of a JSON file."""
+        """`content` is a matplotlib figure, or for a JSON file a table or plain data."""
         with self._guard(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing from font")
-            if name.endswith(".json"):
+            if isinstance(content, Table):
+                from pandas import DataFrame
+
+                # MLflow would add to the table of a run that has been extended, and retype it.
+                self._client.log_dict(self.run_id, {"columns": content.columns, "data": []}, name)
+                rows = DataFrame(content.rows, columns=list(content.columns))
+                self._client.log_table(self.run_id, rows, name)
+            elif name.endswith(".json"):
                 self._client.log_dict(self.run_id, content, name)
             else:
                 self._client.log_figure(self.run_id, content, name)

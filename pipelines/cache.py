@@ -52,7 +52,7 @@ class Corpus:
 
     @classmethod
     def of(cls, cache: Path, data: Dataset, recipe: Recipe) -> "Corpus":
-        return cls(cache, digest(FORMAT, data.key, recipe.encoding))
+        return cls(cache, digest(FORMAT, data.key, recipe.key))
 
     @property
     def manifest(self) -> Path:
@@ -93,13 +93,14 @@ def build(cache: Path, data: Dataset, recipe: Recipe, mapper: Mapper = map) -> C
     corpus = Corpus.of(cache, data, recipe)
     if corpus.is_built():
         return corpus
+    encoding = recipe.key
     pieces = [
-        (digest(FORMAT, file_key, piece.span, recipe.encoding), piece)
+        (digest(FORMAT, file_key, piece.span, encoding), piece)
         for file, file_key in zip(data.files, data.file_keys, strict=True)
         for piece in data.cut(file)
     ]
     # Small files travel together, as a task costs more than tokenizing one of them.
-    tasks = list(group(pieces, lambda item: item[1].file.path.stat().st_size, PIECE_BYTES))
+    tasks = list(group(pieces, lambda item: item[1].file.size, PIECE_BYTES))
     blocks, tally = [], Tally()
     for shards in mapper(partial(_ensure_shards, cache, recipe), tasks):
         for shard in shards:
@@ -115,8 +116,10 @@ def build(cache: Path, data: Dataset, recipe: Recipe, mapper: Mapper = map) -> C
 
 
 def require_examples(data: Dataset, tally: Tally) -> None:
-    if tally.lengths:
+    if tally.has_text:
         return
+    if tally.counts["too_long"]:
+        raise InputError(f"{data.name}: every record is over data.max_length. Raise that.")
     if data.share:
         raise InputError(
             f"{data.name}: holding out a share of {data.share.held_out} leaves it no text. "

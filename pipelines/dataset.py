@@ -13,9 +13,10 @@ from pipelines.draws import mix, to_uniform
 from pipelines.errors import InputError
 from pipelines.sources import FORMATS
 from pipelines.sources.columns import PAIR, TEXT, Fields, Wanted
-from pipelines.sources.discovery import Source, discover
+from pipelines.sources.discovery import discover
 from pipelines.sources.records import File, Records, Span
-from pipelines.storage import WHOLE_HASH_BYTES, content_digest, digest
+from pipelines.sources.source import Source
+from pipelines.storage import digest
 
 PIECE_BYTES = 16 << 20
 
@@ -83,7 +84,7 @@ class Dataset:
     def file_keys(self) -> tuple[str, ...]:
         """For each file, a digest of all that decides which records it gives."""
         share = self.share and astuple(self.share)
-        return tuple(digest(_fingerprint(file), share) for file in self.files)
+        return tuple(digest(digest(*file.fingerprint()), share) for file in self.files)
 
     @property
     def key(self) -> str:
@@ -117,9 +118,3 @@ def _up_to(size: int, pieces: Iterable[Piece]) -> Iterator[Records]:
             yield records
             if (size := size - records.cells.nbytes) <= 0:
                 return
-
-
-def _fingerprint(file: File) -> str:
-    stat = file.path.stat()
-    changed = stat.st_mtime_ns if stat.st_size > WHOLE_HASH_BYTES else None
-    return digest(file.name, file.format, file.columns, content_digest(file.path), changed)

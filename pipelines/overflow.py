@@ -8,7 +8,7 @@ import pyarrow as pa
 from pipelines.draws import Draws
 from pipelines.ragged import Ragged
 
-Overflow = Literal["split", "keep_start", "keep_end", "cyclic"]
+Overflow = Literal["split", "keep_start", "keep_end", "cyclic", "skip"]
 
 _WHOLE, _SHOWN = "whole_lengths", "shown_lengths"
 

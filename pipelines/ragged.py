@@ -57,6 +57,14 @@ class Ragged:
         shape = Ragged.from_lengths(self.values[:0], lengths)
         return shape.with_values(self.values[starts[shape.rows] + shape.positions])
 
+    def take(self, rows: np.ndarray | slice) -> "Ragged":
+        """The sequences that `rows` picks from an array."""
+        return self.spans(self.offsets[:-1][rows], self.lengths[rows])
+
+    def head(self, length: int) -> "Ragged":
+        """The start of every sequence."""
+        return self.spans(self.offsets[:-1], self.lengths.clip(max=length))
+
     def framed(self, opening: Sequence[int], closing: Sequence[int]) -> "Ragged":
         """Every sequence between the same opening and closing values."""
         lengths = self.lengths + len(opening) + len(closing)

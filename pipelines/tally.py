@@ -33,6 +33,10 @@ class Tally:
     def from_json(cls, stored: dict[str, Any]) -> Self:
         return cls(Counter(stored["counts"]), Counter(dict(stored["lengths"])))
 
+    @property
+    def has_text(self) -> bool:
+        return bool(self.lengths and self.counts["text_tokens"])
+
     def to_json(self) -> dict[str, Any]:
         return {"counts": dict(self.counts), "lengths": sorted(self.lengths.items())}
 
@@ -41,7 +45,7 @@ class Tally:
         self.lengths.update(other.lengths)
 
     def report(self) -> dict[str, Any]:
-        """The statistics that users see. There must be at least one example."""
+        """The statistics that users see. There must be some text."""
         lengths, examples = np.array(sorted(self.lengths.items())).T
         tokens, seen = int(lengths @ examples), np.cumsum(examples)
         quantiles = {"min": 0, "median": 0.5, "p95": 0.95, "max": 1}
@@ -50,6 +54,7 @@ class Tally:
             "examples": int(seen[-1]),
             "tokens": tokens,
             "skipped": self.counts["skipped"],
+            "too_long": self.counts["too_long"],
             "truncated": self.counts["truncated"],
             "split": self.counts["split"],
             "truncated_rate": self.counts["truncated"] / int(seen[-1]),

@@ -50,6 +50,11 @@ class Tokenizer:
     def digest(self) -> str:
         return digest(self.definition, self.special_ids)
 
+    @property
+    def end(self) -> int:
+        """The id with which a decoder ends a text. Raises KeyError if there is none."""
+        return self.roles["eos" if "eos" in self.roles else "sep"]
+
     @cached_property
     def is_special(self) -> np.ndarray:
         return np.isin(np.arange(self.size), self.special_ids)

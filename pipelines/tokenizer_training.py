@@ -30,8 +30,10 @@ class TrainedTokenizer(Section):
             raise bad_key("size", f"BPE has a token for every byte, so it needs at least {least}.")
         return self
 
-    def stored_at(self, cache: Path, data: Dataset) -> Path:
-        return cache / "tokenizers" / f"{digest(FORMAT, self.model_dump(), data.key)}.json"
+    def stored_at(self, cache: Path, data: Dataset, field: str | None) -> Path:
+        """`field` is the one that it is trained on, or None for all."""
+        key = digest(FORMAT, self.model_dump(), data.key, *filter(None, [field]))
+        return cache / "tokenizers" / f"{key}.json"
 
     def fit(self, texts: Sequence[str]) -> tokenizers.Tokenizer:
         if self.train == "bpe":

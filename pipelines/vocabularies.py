@@ -9,10 +9,12 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
 from pipelines.errors import InputError
 from pipelines.sources.lines import read_whole
+from pipelines.sources.synthetic import vocabulary
 from pipelines.tokenization import BERT_TOKENS, FAIRSEQ_TOKENS
 
 _ENTRY = re.compile(r"([^ \t]+)(?:[ \t]+\d+)?")
 _MARKER = re.compile(r"\[.+\]|<.+>")
+_IMPLIED = {role: FAIRSEQ_TOKENS[role] for role in ("cls", "pad", "sep", "unk")}
 
 
 def from_dictionary(path: Path) -> tokenizers.Tokenizer:
@@ -24,17 +26,25 @@ def from_dictionary(path: Path) -> tokenizers.Tokenizer:
     if any(re.fullmatch(r"##\w+", token) for token in tokens):
         raise InputError(f"{path} holds ##word pieces but no [UNK]. Add a line with [UNK].")
     if FAIRSEQ_TOKENS["unk"] not in tokens:
-        implied = [FAIRSEQ_TOKENS[role] for role in ("cls", "pad", "sep", "unk")]
-        tokens = [token for token in implied if token not in tokens] + tokens
-    vocabulary = _number(tokens, FAIRSEQ_TOKENS)
-    backend = tokenizers.Tokenizer(models.WordLevel(vocabulary, unk_token=FAIRSEQ_TOKENS["unk"]))
+        tokens = [token for token in _IMPLIED.values() if token not in tokens] + tokens
+    return _whole_words(tokens, FAIRSEQ_TOKENS)
+
+
+def for_synthetic(words: int) -> tokenizers.Tokenizer:
+    """fairseq's four special tokens, and words up to a multiple of 8, which suits a GPU."""
+    size = -(-(words + len(_IMPLIED)) // 8) * 8
+    return _whole_words([*_IMPLIED.values(), *vocabulary(size - len(_IMPLIED))], _IMPLIED)
+
+
+def _whole_words(tokens: Sequence[str], special: Mapping[str, str]) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(models.WordLevel(_number(tokens, special), special["unk"]))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return with_special_tokens(backend, FAIRSEQ_TOKENS)
+    return with_special_tokens(backend, special)
 
 
 def wordpiece(tokens: Sequence[str], *, lowercase: bool) -> tokenizers.Tokenizer:
-    vocabulary = _number(tokens, BERT_TOKENS)
-    backend = tokenizers.Tokenizer(models.WordPiece(vocabulary, unk_token=BERT_TOKENS["unk"]))
+    ids = _number(tokens, BERT_TOKENS)
+    backend = tokenizers.Tokenizer(models.WordPiece(ids, unk_token=BERT_TOKENS["unk"]))
     backend.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     backend.decoder = decoders.WordPiece()

@@ -20,8 +20,8 @@ from pipelines.cache import build
 from pipelines.dataset import Dataset
 from pipelines.recipes.classification import ClassificationOptions
 from pipelines.recipes.masked_lm import MaskedLMOptions, MaskedLMRecipe
-from pipelines.sources.discovery import Source
 from pipelines.sources.records import File, Records
+from pipelines.sources.source import Source
 
 ROOT = Path(__file__).parent.parent
 MASKED = MaskedLMOptions(type="masked_lm")

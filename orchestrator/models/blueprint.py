@@ -10,15 +10,18 @@ import transformers
 
 from orchestrator.models.encoders import first_position, token_types
 from orchestrator.spec import Job
-from orchestrator.tokenizer import StockTokenizer
+from orchestrator.tokenizer import StockTokenizer, TokenizerPair, save_tokenizer
 from pipelines.errors import InputError, one_line, suggest
 from pipelines.tokenization import Tokenizer
 
 _FROM_TOKENIZER = re.compile(r"vocab_size|(pad|bos|eos|cls|sep|mask|unk)_(token_id|index)")
+_FROM_SIDES = ("decoder_vocab_size", "decoder_start_token_id", "share_encoder_decoder_embeddings")
 _FROM_TASK = ("num_labels", "id2label", "label2id", "problem_type")
 _NOT_SETTINGS = re.compile(r"_.*|model_type|architectures|transformers_version|dtype|return_dict")
-_ACTIVATION = re.compile(r"hidden_act|(hidden|classifier)_activation")
-_COUNT = re.compile(r".*_size|(num|n)_.*|.*dim|max_position_embeddings|.*_layers|local_attention")
+_ACTIVATION = re.compile(r"hidden_act|(hidden|classifier)_activation|activation_function")
+_COUNT = re.compile(
+    r".*_size|(num|n)_.*|.*dim|max_position_embeddings|.*_(layers|heads)|d_(model|ff|kv)|local_attention"
+)
 # ModernBERT takes these, as its published configs have them, but stores them under other names.
 _SHORTHANDS = {
     "modernbert": ("global_attn_every_n_layers", "global_rope_theta", "local_rope_theta")
@@ -54,7 +57,7 @@ class Blueprint:
                 base = type(base).from_dict(base.to_dict() | from_task)
                 config = type(base).from_dict(base.to_dict() | _canonical(base, spec.config))
             else:
-                config = type(base)(**spec.config, **from_task, **_token_settings(base, tokenizer))
+                config = type(base)(**_token_settings(base, tokenizer) | from_task | spec.config)
             _check_heads(config)
             outline = _outline(auto, config)
         except InputError:
@@ -117,13 +120,11 @@ class Blueprint:
         typed = ["token_type_ids"] if token_types(self.config) > 1 else []
         usual = {
             "model_input_names": ["input_ids", *typed, "attention_mask"],
-            "model_max_length": self.positions or tokenizer.model_max_length,
+            "model_max_length": self.positions
+            or TokenizerPair.of(tokenizer).source.model_max_length,
             "truncation_side": "right",
         }
-        for key, value in (usual | settings).items():
-            tokenizer.init_kwargs[key] = value
-            setattr(tokenizer, key, value)
-        tokenizer.save_pretrained(folder)
+        save_tokenizer(tokenizer, folder, usual | settings)
 
 
 def _default_config(name: str) -> Any:
@@ -161,13 +162,13 @@ def _check_settings(base: Any, settings: dict[str, Any]) -> None:
     known = {key for key in known if not _NOT_SETTINGS.fullmatch(key)}
     for key, value in settings.items():
         is_number = isinstance(value, int | float) and not isinstance(value, bool)
-        if _FROM_TOKENIZER.fullmatch(key):
+        if _FROM_TOKENIZER.fullmatch(key) or key in _FROM_SIDES:
             problem = "this comes from the tokenizer. Remove the key."
         elif key in _FROM_TASK:
             problem = "this comes from the task's labels. Remove the key."
         elif key not in known:
             problem = f"{base.model_type} has no such key. {suggest(key, known)}"
-        elif "dropout" in key and is_number and not 0 <= value < 1:
+        elif re.search("dropout|pdrop|layerdrop", key) and is_number and not 0 <= value < 1:
             problem = f"it must be at least 0 and below 1, not {value}."
         elif _COUNT.fullmatch(key) and is_number and value < 1 and getattr(base, key, 1) != 0:
             problem = f"it must be at least 1, not {value}."
@@ -198,7 +199,7 @@ def _token_settings(base: Any, tokenizer: Tokenizer) -> dict[str, Any]:
 
 def _check_heads(config: Any) -> None:
     width, heads = getattr(config, "hidden_size", 0), getattr(config, "num_attention_heads", 0)
-    if not (isinstance(heads, int) and heads):
+    if not (isinstance(heads, int) and heads) or hasattr(config, "d_kv"):  # T5 sets their width
         return
     rotary = bool(getattr(config, "rope_parameters", None))
     if width % (2 * heads if rotary else heads):

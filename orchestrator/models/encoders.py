@@ -7,15 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from orchestrator.models.attention import use_packed_attention
-from pipelines.errors import InputError, one_line
+from orchestrator.models.driver import Driver, padding_in, probe_examples, rectangles
 from pipelines.ragged import Ragged
 from pipelines.tokenization import Tokenizer
-
-UNPADDED = ("albert", "bert", "modernbert", "roberta")
-_MIN_FILL = 0.75  # of a padded rectangle's width, by each example in it
-_PROBE_TOKENS = 192
-_PROBE_TOLERANCE = 1e-4
 
 
 def first_position(stock: Any) -> int:
@@ -29,20 +23,13 @@ def token_types(config: Any) -> int:
     return getattr(config, "type_vocab_size", 0) or 1
 
 
-class Encoder(torch.nn.Module, ABC):
+class Encoder(Driver, ABC):
     """A subclass puts its head on `hidden` if `packed`, and otherwise reads `padded`.
 
     `types` are the token types, flat as `ids.values` are; None is all zeros.
     """
 
-    def __init__(self, stock: Any) -> None:
-        super().__init__()
-        self.stock = stock
-        self.packed = False
-
-    @property
-    def device(self) -> torch.device:
-        return self.stock.device
+    unpadded = ("albert", "bert", "modernbert", "roberta")
 
     @abstractmethod
     def probe(self, ids: Ragged, types: np.ndarray) -> torch.Tensor:
@@ -60,7 +47,7 @@ class Encoder(torch.nn.Module, ABC):
         self, ids: Ragged, types: np.ndarray | None
     ) -> Iterator[tuple[torch.Tensor, np.ndarray]]:
         """For each rectangle, the stock logits and each cell's flat place, or -1 for padding."""
-        for rows in _rectangles(ids.lengths):
+        for rows in rectangles(ids.lengths):
             columns = np.arange(ids.lengths[rows].max())
             real = columns < ids.lengths[rows, None]  # [rows, width]
             places = np.where(real, ids.offsets[rows, None] + columns, -1)
@@ -73,56 +60,13 @@ class Encoder(torch.nn.Module, ABC):
         typed = {"token_type_ids": self.tensor(types)} if types is not None and types.any() else {}
         return {"input_ids": self.tensor(ids), **typed}
 
-    def tensor(self, array: np.ndarray) -> torch.Tensor:
-        return torch.tensor(array, dtype=torch.long, device=self.device)
-
     def padding(self, ids: Ragged) -> int:
-        if self.packed:
-            return 0
-        groups = (ids.lengths[rows] for rows in _rectangles(ids.lengths))
-        return sum(int((lengths.max() - lengths).sum()) for lengths in groups)
+        return 0 if self.packed else padding_in(ids.lengths)
 
-    @torch.no_grad()
     def choose_path(self, tokenizer: Tokenizer, max_length: int) -> str:
         """Goes unpadded if that gives the stock logits on a few examples. Says which it chose."""
-        architecture = self.stock.config.model_type
-        ids = _probe(tokenizer, min(max_length, _PROBE_TOKENS))
+        ids = probe_examples(tokenizer, max_length)
         types = (ids.positions >= 5) * min(1, token_types(self.stock.config) - 1)
-        self.eval()
-        try:
+        with self.trying():
             expected = self.probe(ids, types)
-        except (RuntimeError, TypeError, ValueError) as error:
-            raise InputError(
-                f"model.config: {architecture} cannot run with these values: {one_line(error)}."
-            ) from None
-        padded = "runs on length-sorted padded micro-batches"
-        if architecture not in UNPADDED:
-            return f"{architecture} {padded}. Only {', '.join(UNPADDED)} run unpadded."
-
-        stock_attention = self.stock.config._attn_implementation
-        use_packed_attention(self.stock)
-        self.packed = True
-        gap = (self.probe(ids, types) - expected).abs().max()
-        if gap <= _PROBE_TOLERANCE * expected.abs().max():
-            return f"{architecture} runs unpadded; its logits match the stock forward pass."
-        self.stock.set_attn_implementation(stock_attention)
-        self.packed = False
-        return f"{architecture} {padded}: unpadded, its logits were {gap:.2g} off the stock ones."
-
-
-def _rectangles(lengths: np.ndarray) -> Iterator[slice]:
-    """Runs of examples that are no longer than their first, and not much shorter."""
-    start = 0
-    for row, length in enumerate(lengths):
-        if not _MIN_FILL * lengths[start] <= length <= lengths[start]:
-            yield slice(start, row)
-            start = row
-    yield slice(start, len(lengths))
-
-
-def _probe(tokenizer: Tokenizer, longest: int) -> Ragged:
-    """Examples that would show a leak between neighbours, a lost window or a shifted position."""
-    room = longest - len(tokenizer.opening) - len(tokenizer.closing)
-    lengths = np.minimum([room, 22, 22, 7], room)
-    values = np.random.default_rng(0).choice(tokenizer.ordinary_ids, lengths.sum())
-    return Ragged.from_lengths(values, lengths).framed(tokenizer.opening, tokenizer.closing)
+        return self.pack_if_equal(expected, lambda: self.probe(ids, types))

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from pipelines.errors import InputError
 
 if TYPE_CHECKING:
     import torch
@@ -32,16 +35,28 @@ class Loss:
     padding: int = 0  # tokens computed beyond the examples' own
 
 
+@dataclass(frozen=True)
+class Table:
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+
+
 class Task(ABC):
     """Made in the driver, where it refuses a bad spec, and pickled to the workers."""
 
     Options: ClassVar[type[TaskOptions]]
-    default_overflow: ClassVar[Overflow] = "split"
+    # The first is the default.
+    overflows: ClassVar[tuple[Overflow, ...]] = ("split", "keep_start", "keep_end", "cyclic")
     metric_signs: ClassVar[Mapping[str, int]]  # for each metric, 1 if more is better, or -1
 
     def __init__(self, job: Job, tokenizer: StockTokenizer) -> None:
         self.job, self.tokenizer = job, tokenizer
-        self.overflow = job.data.overflow or self.default_overflow
+        self.overflow = job.data.overflow or self.overflows[0]
+        if self.overflow not in self.overflows:
+            raise InputError(
+                f"data.overflow: {job.task.type} has no {self.overflow}. "
+                f"Choose from {', '.join(self.overflows)}."
+            )
         self.evaluation_overflow = "keep_start" if self.overflow == "cyclic" else self.overflow
 
     def resolved(self, job: Job) -> Self:
@@ -58,6 +73,11 @@ class Task(ABC):
     def notes(self) -> list[str]:
         """What the user should know of the task before it runs."""
         return []
+
+    @property
+    def signatures(self) -> dict[str, str]:
+        """For each metric that can be computed in several ways, which this is."""
+        return {}
 
     @abstractmethod
     def recipe(self, *, training: bool) -> Recipe: ...
@@ -86,7 +106,7 @@ class Task(ABC):
         return None
 
     def artifacts(self, details: Any) -> dict[str, Any]:
-        """For MLflow, by file name: matplotlib figures, or plain data."""
+        """For MLflow, by file name: matplotlib figures, tables, or plain data."""
         return {}
 
     def baselines(self, train: Corpus, valid: Iterable[Examples]) -> dict[str, float]:
@@ -106,9 +126,19 @@ class Task(ABC):
         """Writes a folder that stock transformers loads."""
 
 
+def loss_and_perplexity(statistics: Statistics) -> dict[str, float]:
+    """From a summed "loss" and its number of "targets"."""
+    if not statistics["targets"]:
+        raise InputError("The validation data has no token to predict. Use more.")
+    loss = statistics["loss"] / statistics["targets"]
+    return {"loss": loss, "perplexity": math.exp(min(loss, 700))}  # Beyond that a float overflows.
+
+
 def task_types() -> list[str]:
     return [module.name for module in pkgutil.iter_modules(__path__)]
 
 
-def find_task(kind: str) -> type[Task]:
-    return import_module(f"{__name__}.{kind}").TASK
+def find_task(kind: str, file: str | None = None) -> type[Task]:
+    from orchestrator.user_task import load_task
+
+    return load_task(kind, file) if ":" in kind else import_module(f"{__name__}.{kind}").TASK

@@ -30,7 +30,7 @@ from pipelines.sources.records import Records
 class Labelling(Task):
     """Its model takes ids and token types, and gives logits [examples, labels]."""
 
-    default_overflow = "keep_start"
+    overflows = ("keep_start", "keep_end", "cyclic")
     metric_signs: ClassVar = {"loss": -1, "accuracy": 1, "macro_f1": 1, "matthews": 1}
     blueprint: Blueprint
     training_recipe: ClassificationRecipe
@@ -38,11 +38,6 @@ class Labelling(Task):
     def __init__(self, job: Job, tokenizer: StockTokenizer) -> None:
         super().__init__(job, tokenizer)
         self.vocabulary = for_data(tokenizer)
-        if self.overflow == "split":
-            raise InputError(
-                "data.overflow: a record with a label is one example, and cannot be split. "
-                "Use keep_start, keep_end or cyclic."
-            )
 
     @property
     def default_lr(self) -> float:

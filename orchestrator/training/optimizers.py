@@ -1,6 +1,7 @@
 """AdamW, or Muon beside it, as one optimizer whose state goes by the names of the parameters."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -57,6 +58,9 @@ class Optimizer:
 
 def _hidden_matrices(model: torch.nn.Module) -> set[torch.Tensor]:
     """The weights of linear layers, but for those with a row for each token."""
-    tables = {m.num_embeddings for m in model.modules() if isinstance(m, torch.nn.Embedding)}
-    linear = (m for m in model.modules() if isinstance(m, torch.nn.Linear))
-    return {layer.weight for layer in linear if layer.out_features != max(tables, default=0)}
+    from transformers.pytorch_utils import Conv1D  # GPT-2's linear layer
+
+    stocks: list[Any] = [m for m in model.modules() if hasattr(m, "get_output_embeddings")]
+    heads = {stock.get_output_embeddings() for stock in stocks}
+    linear = (m for m in model.modules() if isinstance(m, torch.nn.Linear | Conv1D))
+    return {layer.weight for layer in linear if layer not in heads}

@@ -1,7 +1,10 @@
 """Recipes: how a task turns records into examples. One module for each task."""
 
+import inspect
 from abc import ABC, abstractmethod
-from typing import Any, Self, TypeAlias
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar, Self, TypeAlias
 
 import pyarrow as pa
 
@@ -10,8 +13,9 @@ from pipelines.draws import Draws
 from pipelines.errors import InputError
 from pipelines.section import Section
 from pipelines.sources.columns import TEXT, Fields
-from pipelines.sources.discovery import Source
-from pipelines.sources.records import Records
+from pipelines.sources.records import LABEL, Records
+from pipelines.sources.source import Source
+from pipelines.storage import content_digest
 from pipelines.tally import Tally
 
 Examples: TypeAlias = pa.RecordBatch
@@ -26,6 +30,10 @@ class TaskOptions(Section):
     """The `task` section of a spec. Each recipe adds its own keys."""
 
     type: str
+    file: str | None = None  # of a user's own task
+
+    answers: ClassVar[tuple[str, ...]] = (LABEL,)  # the fields that `predict` does not read
+    sides: ClassVar[Mapping[str, str]] = {}  # the fields that may have a tokenizer of their own
 
     def fields(self, source: Source) -> Fields:
         """What the task reads from each record of the source."""
@@ -45,6 +53,15 @@ class Recipe(ABC):
     @abstractmethod
     def encoding(self) -> dict[str, Any]:
         """All that the result of `encode` depends on, as plain data. It is in the cache key."""
+
+    @property
+    def key(self) -> dict[str, Any]:
+        """The encoding; and for a user's recipe its code, so that no edit meets old shards."""
+        theirs = (
+            kind for kind in type(self).__mro__[:-2] if not kind.__module__.startswith(__name__)
+        )
+        code = [content_digest(Path(inspect.getfile(kind))) for kind in theirs]
+        return self.encoding | ({"code": code} if code else {})
 
     @abstractmethod
     def encode(self, records: Records) -> tuple[Examples, Tally]:

@@ -16,8 +16,8 @@ from pipelines.overflow import Overflow, draw_windows
 from pipelines.ragged import Ragged
 from pipelines.recipes import Examples, Recipe, TaskOptions
 from pipelines.sources.columns import PAIR, TEXT, Fields
-from pipelines.sources.discovery import Source
 from pipelines.sources.records import LABEL, Records
+from pipelines.sources.source import Source
 from pipelines.tally import Tally
 from pipelines.tokenization import Tokenizer
 

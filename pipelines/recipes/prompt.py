@@ -19,8 +19,8 @@ from pipelines.recipes import Examples, TaskOptions
 from pipelines.recipes.classification import ClassificationRecipe
 from pipelines.section import bad_key
 from pipelines.sources.columns import Fields
-from pipelines.sources.discovery import Source
 from pipelines.sources.records import LABEL, Records
+from pipelines.sources.source import Source
 from pipelines.template import Field, Run, Template
 from pipelines.tokenization import Tokenizer
 

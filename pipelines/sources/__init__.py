@@ -3,7 +3,17 @@
 from collections.abc import Iterator
 from typing import Literal, Protocol
 
-from pipelines.sources import arrow, delimited, jsonl, lmdb, parquet, tagged, text
+from pipelines.sources import (
+    aligned,
+    arrow,
+    delimited,
+    jsonl,
+    lmdb,
+    parquet,
+    synthetic,
+    tagged,
+    text,
+)
 from pipelines.sources.columns import Wanted
 from pipelines.sources.records import File, Records, Span
 
@@ -19,7 +29,9 @@ class Format(Protocol):
         """The span's records, a chunk at a time. They must not depend on where the cuts fell."""
 
 
-FormatName = Literal["text", "tagged", "csv", "tsv", "jsonl", "parquet", "arrow", "lmdb"]
+FormatName = Literal[
+    "text", "tagged", "csv", "tsv", "jsonl", "parquet", "arrow", "lmdb", "synthetic"
+]
 
 FORMATS: dict[str, Format] = {
     "text": text,
@@ -30,4 +42,6 @@ FORMATS: dict[str, Format] = {
     "parquet": parquet,
     "arrow": arrow,
     "lmdb": lmdb,
+    "synthetic": synthetic,
+    "aligned": aligned,  # which a job asks for with {source, target}
 }

@@ -8,8 +8,14 @@ from dataclasses import dataclass, field
 from pipelines.errors import listing
 from pipelines.sources.records import LABEL
 
-TEXT, PAIR = "text", "text:2"  # No field of a template can be called that.
-_USUAL = {TEXT: ["text", "sentence"], LABEL: ["label", "labels"]}
+# No field of a template can have a colon in its name.
+TEXT, PAIR, SOURCE, TARGET = "text", "text:2", "text:source", "text:target"
+_USUAL = {
+    TEXT: ["text", "sentence"],
+    LABEL: ["label", "labels"],
+    SOURCE: ["source", "src"],
+    TARGET: ["target", "tgt"],
+}
 _UNNAMED = re.compile(r"\s*|Unnamed: \d+|__index_level_\d+__")  # as pandas writes its index
 _KEY = re.compile(r"(.*[_ ])?(id|idx|index)", re.IGNORECASE)  # never the text or the label
 
@@ -33,7 +39,7 @@ class Wanted:
             if column := find_column(self._candidates(name)[0], found.values()):
                 found[name] = column
                 continue
-            may_guess = name == LABEL or self.fields.keys() - {LABEL} == {TEXT}
+            may_guess = name == LABEL or self.fields.keys() - {LABEL} in ({TEXT}, {SOURCE})
             is_alone = len(missing) == len(others) == 1 and not _KEY.fullmatch(others[0].strip())
             if self.fields[name] or not (may_guess and is_alone):
                 raise self.lacking(name, header)
@@ -62,6 +68,11 @@ class Wanted:
                 "it is read as plain text, which has no labels. Use a table, or say what it is: "
                 "{path: ..., format: csv}, or tsv, jsonl or tagged."
             )
+        if TARGET in self.fields:
+            raise ValueError(
+                "it has one text a record, but translation reads two. Name two aligned files, "
+                "{source: FILE, target: FILE}, or use a table."
+            )
         if len(texts := [self._candidates(n)[0] for n in self.fields if n != LABEL]) > 1:
             raise ValueError(
                 f"it has one text a record, but the task reads {listing(texts)}. "
@@ -72,15 +83,17 @@ class Wanted:
     @property
     def placeholders(self) -> dict[str, str]:
         """For a file that names no columns, as an empty one does not."""
-        return {name: name for name in self.fields}
+        return {name: _USUAL.get(name, [name])[0] for name in self.fields}
 
     def lacking(self, name: str, header: Iterable[str]) -> ValueError:
-        if name != LABEL and PAIR in self.fields:
+        if name in (SOURCE, TARGET):
+            fix = "Name the right ones: {path: ..., source: COLUMN, target: COLUMN}."
+        elif name != LABEL and PAIR in self.fields:
             fix = "Name the right ones: {path: ..., text: [COLUMN, COLUMN]}."
         elif name == LABEL or len(self.fields.keys() - {LABEL}) == 1:
             fix = f"Name the right one: {{path: ..., {LABEL if name == LABEL else TEXT}: COLUMN}}."
         else:
-            fix = "Rename the column, or the field in the template."
+            fix = "Rename the column, or the field that the task reads."
         wanted = self._candidates(name)[0]
         return ValueError(f'no column is called "{wanted}"; it has {listing(header)}. {fix}')
 

@@ -5,16 +5,16 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any
-
-from pydantic import BeforeValidator, Field, field_validator
 
 from pipelines.errors import InputError, suggest
-from pipelines.section import Section
-from pipelines.sources import FORMATS, FormatName
-from pipelines.sources.columns import Wanted
+from pipelines.sources import FORMATS
+from pipelines.sources.aligned import AlignedFiles
+from pipelines.sources.columns import SOURCE, Wanted
 from pipelines.sources.records import LABEL, File
+from pipelines.sources.source import Source, Synthetic
+from pipelines.sources.synthetic import SyntheticFile
 from pipelines.sources.tagged import opens_with_tag
 
 _BY_SUFFIX = {
@@ -33,52 +33,55 @@ _REFUSED = {
 _NOT_DATA = re.compile(r"[._].*|lock\.mdb|.*-lock")
 
 
-class Source(Section):
-    path: str = Field(min_length=1)
-    format: FormatName | None = None
-    text: str | tuple[str, str] | None = None
-    label: str | None = Field(None, min_length=1)
-
-    @field_validator("text", mode="before")
-    @classmethod
-    def _one_or_two(cls, given: Any) -> Any:
-        names = given if isinstance(given, list | tuple) else [given]
-        if len(names) not in (1, 2) or not all(isinstance(n, str | int) and n != "" for n in names):
-            raise ValueError("give a column's name, or two for a pair: [premise, hypothesis].")
-        return tuple(map(str, names)) if len(names) == 2 else str(names[0])
-
-    @field_validator("path")
-    @classmethod
-    def _absolute(cls, path: str) -> str:
-        if "://" in path:
-            raise ValueError(f"{path} is a URL. Download it and give the local path.")
-        return str(Path(path).expanduser().absolute())
-
-
-def _as_sources(given: Any) -> Any:
-    listed = given if isinstance(given, list | tuple) else [given]
-    return [{"path": os.fspath(one)} if isinstance(one, str | Path) else one for one in listed]
-
-
-Sources = Annotated[tuple[Source, ...], BeforeValidator(_as_sources), Field(min_length=1)]
-
-
 def discover(source: Source, wanted: Wanted, key: str) -> list[File]:
     """The source's files in order of name. `key` says where the job names it."""
-    given = Path(source.path)
+    if isinstance(source, Synthetic):
+        shape = source.words, source.records, source.length, source.target_length
+        files: list[File] = [SyntheticFile(Path("synthetic data"), key, "synthetic", {}, *shape)]
+    elif source.path:
+        files = _files_of(source, wanted, key)
+    else:
+        files = _aligned_files(source, key)
+    return [_with_columns(file, wanted) for file in files]
+
+
+def _find(pattern: str, format: str | None, key: str) -> list[File]:
+    given = Path(pattern)
     root, matches = _match(given)
     paths = sorted({path for match in matches for path in _files_under(match, match == given)})
     if not paths:
         raise InputError(f"{key}: {_why_nothing(given)}")
-
     for path in paths:
         if not os.access(path, os.R_OK) or not path.is_file():
             raise InputError(f"{key}: {path} is not a readable file. Fix or remove it.")
-
-    files = [
-        File(path, path.relative_to(root).as_posix(), source.format or _format_of(path), {})
+    return [
+        File(path, path.relative_to(root).as_posix(), format or _format_of(path), {})
         for path in paths
     ]
+
+
+def _aligned_files(source: Source, key: str) -> list[File]:
+    sides = [_find(str(side), source.format, key) for side in (source.source, source.target)]
+    if table := next((file for file in chain(*sides) if file.format != "text"), None):
+        raise InputError(
+            f"{key}: {table.path} is named as {table.format}, but aligned files are plain text. "
+            "Write {path: FILE, source: COLUMN, target: COLUMN}, or add format: text."
+        )
+    if len(sides[0]) != len(sides[1]):
+        raise InputError(
+            f"{key}: source matches {len(sides[0]):,} files, but target {len(sides[1]):,}. "
+            "List each pair of files as its own source."
+        )
+    return [
+        AlignedFiles(one.path, one.name, "aligned", {}, other.path)
+        for one, other in zip(*sides, strict=True)
+    ]
+
+
+def _files_of(source: Source, wanted: Wanted, key: str) -> list[File]:
+    if (source.source or source.target) and SOURCE not in wanted.fields:
+        raise InputError(f"{key}: only translation reads source and target. Write text: COLUMN.")
+    files = _find(str(source.path), source.format, key)
     if other := next((file for file in files if file.format != files[0].format), None):
         raise InputError(
             f"{key}: {source.path} mixes {files[0].format} ({files[0].name}) with {other.format} "
@@ -86,9 +89,9 @@ def discover(source: Source, wanted: Wanted, key: str) -> list[File]:
         )
     # To a task with labels a tag is never text: `predict` would show the model its answer.
     may_be_tagged = LABEL in {**wanted.fields, **wanted.training} and not source.format
-    if may_be_tagged and files[0].format == "text" and any(map(opens_with_tag, paths)):
-        files = [replace(file, format="tagged") for file in files]
-    return [_with_columns(file, wanted) for file in files]
+    if may_be_tagged and files[0].format == "text" and any(opens_with_tag(f.path) for f in files):
+        return [replace(file, format="tagged") for file in files]
+    return files
 
 
 def _with_columns(file: File, wanted: Wanted) -> File:

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from pipelines.errors import InputError
+from pipelines.storage import WHOLE_HASH_BYTES, content_digest
 
 CHUNK_BYTES = 1 << 20
 CHUNK_RECORDS = 4096
@@ -30,6 +31,23 @@ class File:
     name: str  # relative to its source
     format: str
     columns: Mapping[str, str]  # the task's field -> the column that holds it
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        """What is read from disk."""
+        return (self.path,)
+
+    @property
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.paths)
+
+    def fingerprint(self) -> list[Any]:
+        """All that decides which records the file gives, as plain data."""
+        parts: list[Any] = [self.name, self.format, self.columns]
+        for path in self.paths:
+            is_sampled = (stat := path.stat()).st_size > WHOLE_HASH_BYTES
+            parts += [content_digest(path), stat.st_mtime_ns if is_sampled else None]
+        return parts
 
     def error(self, place: str, problem: str) -> InputError:
         return InputError(f"{self.path}, {place}: {problem}")

@@ -103,7 +103,7 @@ def test_a_pairs_columns_carry_over_and_the_stock_pipeline_agrees(
     [
         ("task.labels=[good, bad]", r'train.csv, row 302: the label "\$so_so\$" is not one of'),
         ("task.labels=[0, '0']", 'task.labels: the label "0" is there twice'),
-        ("data.overflow=split", "cannot be split"),
+        ("data.overflow=split", "has no split. Choose from keep_start"),
         ("data.max_length=2", "no room for text"),
         ("model.config.num_labels=3", "comes from the task's labels"),
         ("data.valid={path: a.csv, text: [a, b, c]}", "or two for a pair"),

@@ -1,0 +1,114 @@
+"""What all ways of driving a stock model share: the choice between unpadded and padded."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from orchestrator.models.attention import PACKED, use_attention
+from pipelines.errors import InputError, one_line
+from pipelines.ragged import Ragged
+from pipelines.tokenization import Tokenizer
+
+_MIN_FILL = 0.75  # of a padded rectangle's width, by each example in it
+_PROBE_TOKENS = 192
+_PROBE_TOLERANCE = 1e-4
+
+
+class Driver(torch.nn.Module):
+    unpadded: ClassVar[tuple[str, ...]] = ()  # the architectures that it can drive so
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.stock, self._stock_attention = stock, stock.config._attn_implementation
+        self.packed = False
+
+    @property
+    def device(self) -> torch.device:
+        return self.stock.device
+
+    def tensor(self, array: np.ndarray) -> torch.Tensor:
+        return torch.tensor(array, dtype=torch.long, device=self.device)
+
+    def pad(self, ids: Ragged) -> tuple[torch.Tensor, torch.Tensor]:
+        """The ids [examples, longest], and 1 where they are real. What fills the rest is masked."""
+        real = np.arange(ids.lengths.max()) < ids.lengths[:, None]
+        grid = np.full(real.shape, ids.values[0])
+        grid[real] = ids.values
+        return self.tensor(grid), self.tensor(real)
+
+    @contextmanager
+    def as_stock(self) -> Iterator[None]:
+        """Meanwhile the model takes rectangles and masks, as generation needs."""
+        was_packed = self.packed
+        self._pack(False)
+        try:
+            yield
+        finally:
+            self._pack(was_packed)
+
+    @contextmanager
+    def trying(self) -> Iterator[None]:
+        """Around a model's first run, where a config that was accepted may still fail."""
+        self.eval()
+        try:
+            with torch.no_grad():
+                yield
+        except (RuntimeError, TypeError, ValueError, IndexError) as error:
+            raise InputError(
+                f"model.config: {self.stock.config.model_type} cannot run with these values: "
+                f"{one_line(error)}."
+            ) from None
+
+    @torch.no_grad()
+    def pack_if_equal(self, expected: torch.Tensor, logits: Callable[[], torch.Tensor]) -> str:
+        """Goes unpadded if `logits` then gives the stock ones. Says which path it chose."""
+        architecture = self.stock.config.model_type
+        padded = "runs on length-sorted padded micro-batches"
+        if architecture not in self.unpadded:
+            return f"{architecture} {padded}. Only {', '.join(self.unpadded)} run unpadded."
+        self._pack(True)
+        if not (gap := difference(logits(), expected)):
+            return f"{architecture} runs unpadded; its logits match the stock forward pass."
+        self._pack(False)
+        return f"{architecture} {padded}: unpadded, its logits were {gap:.2g} off the stock ones."
+
+    def _pack(self, packed: bool) -> None:
+        if packed != self.packed:
+            use_attention(self.stock, PACKED if packed else self._stock_attention)
+            self.packed = packed
+
+
+def difference(logits: torch.Tensor, expected: torch.Tensor) -> float:
+    """The largest, or 0 if rounding explains it."""
+    gap = (logits - expected).abs().max().item()
+    return 0.0 if gap <= _PROBE_TOLERANCE * expected.abs().max().item() else gap
+
+
+def rectangles(*sides: np.ndarray, tokens: float = np.inf) -> Iterator[slice]:
+    """Runs of examples of similar lengths, given for each side. One holds up to `tokens`."""
+    start, widths, shortest = 0, [0] * len(sides), np.inf
+    for row, lengths in enumerate(zip(*(side.tolist() for side in sides), strict=True)):
+        widths, shortest = list(map(max, widths, lengths)), min(shortest, sum(lengths))
+        is_full = (row - start + 1) * sum(widths) > tokens
+        if row and (is_full or shortest < _MIN_FILL * sum(widths)):
+            yield slice(start, row)
+            start, widths, shortest = row, list(lengths), sum(lengths)
+    if len(sides[0]):
+        yield slice(start, len(sides[0]))
+
+
+def padding_in(*sides: np.ndarray, tokens: float = np.inf) -> int:
+    """Of those rectangles."""
+    runs = (side[rows] for rows in rectangles(*sides, tokens=tokens) for side in sides)
+    return sum(int((lengths.max() - lengths).sum()) for lengths in runs)
+
+
+def probe_examples(tokenizer: Tokenizer, max_length: int) -> Ragged:
+    """Examples that would show a leak between neighbours, a lost window or a shifted position."""
+    room = min(max_length, _PROBE_TOKENS) - len(tokenizer.opening) - len(tokenizer.closing)
+    lengths = np.minimum([room, 22, 22, 7], room)
+    values = np.random.default_rng(0).choice(tokenizer.ordinary_ids, lengths.sum())
+    return Ragged.from_lengths(values, lengths).framed(tokenizer.opening, tokenizer.closing)
