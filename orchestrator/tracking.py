@@ -127,6 +127,7 @@ class Tracker:
         """`content` is a matplotlib figure, or for a JSON file a table or plain data."""
         with self._guard(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing from font")
+            warnings.filterwarnings("ignore", module="mlflow")  # of its own use of pandas
             if isinstance(content, Table):
                 from pandas import DataFrame
 

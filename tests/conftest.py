@@ -1,4 +1,5 @@
 import io
+import json
 import os
 import random
 import signal
@@ -11,7 +12,7 @@ from jobs.python_help import paragraphs
 from orchestrator.cli import main
 from orchestrator.tokenizer import as_stock, for_data
 from pipelines.tokenizer_training import TrainedTokenizer
-from tests.support import TINY, write_csv, write_lines
+from tests.support import ROOT, TINY, TINY_SEQ2SEQ, aligned, lines_of, write_csv, write_lines
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.pop("RAY_ADDRESS", None)  # The tests start their own Ray, and never join the user's.
@@ -115,6 +116,62 @@ def prompt(classifier):
     verbalizer = {"bad": "a", "good": ["b", "c"], "$so_so$": "d"}
     template = "{soft:2} {text} it is {mask} {soft}."
     return classifier | {"task": {"type": "prompt", "template": template, "verbalizer": verbalizer}}
+
+
+@pytest.fixture(scope="session")
+def parallel(tmp_path_factory):
+    """Digits, and their names: a language that a tiny model learns in seconds."""
+    folder, draw = tmp_path_factory.mktemp("parallel"), random.Random(0)
+    names = ["null", "eins", "zwei", "drei", "vier", "fünf", "sechs", "sieben", "acht", "neun"]
+    for split, count in (("train", 600), ("valid", 23)):
+        rows = [draw.sample(range(10), draw.randint(1, 5)) for _ in range(count)]
+        write_lines(folder / f"{split}.src", [" ".join(map(str, row)) for row in rows])
+        write_lines(folder / f"{split}.tgt", [" ".join(names[n] for n in row) for row in rows])
+    # The target's padding id is a word of the source, and no special token has the same id in both.
+    write_lines(folder / "src.txt", [f"{digit} 7" for digit in range(10)])
+    write_lines(
+        folder / "tgt.txt", ["</s>", "<unk>", *names[:4], "<pad>", *names[4:], "<s>", "zehn"]
+    )
+    return folder
+
+
+@pytest.fixture(scope="session")
+def make_translator(make_job, parallel):
+    return lambda name: (
+        make_job(name)
+        | {
+            "task": {"type": "translation"},
+            "data": {s: aligned(parallel, s) for s in ("train", "valid")} | {"max_length": 16},
+            "tokenizer": {"source": str(parallel / "src.txt"), "target": str(parallel / "tgt.txt")},
+            "model": {"architecture": "mbart", "config": dict(TINY_SEQ2SEQ)},
+            "batch": {"examples": 32},
+        }
+    )
+
+
+@pytest.fixture
+def translator(make_translator, tmp_path):
+    return make_translator(tmp_path.name)
+
+
+@pytest.fixture
+def causal(job):
+    return job | {
+        "task": {"type": "causal_lm"},
+        "model": {"architecture": "llama", "config": dict(TINY)},
+    }
+
+
+@pytest.fixture
+def answers(causal, parallel, tmp_path):
+    """The task that the docs show, in a file beside the job."""
+    page = (ROOT / "docs" / "own-tasks.md").read_text("utf-8")
+    (tmp_path / "answers.py").write_text(page.split("```python\n")[1].split("```")[0])
+    rows = zip(*(lines_of(path) for path in aligned(parallel, "train").values()), strict=True)
+    table = write_csv(tmp_path / "questions.csv", [("text", "answer"), *rows])
+    data = {"train": str(table), "valid": 0.1, "max_length": 32}
+    job = causal | {"task": {"type": "answers:Answers"}, "data": data}
+    return write_lines(tmp_path / "answers.yaml", [json.dumps(job)])
 
 
 @pytest.fixture

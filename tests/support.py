@@ -12,9 +12,10 @@ import torch
 from safetensors.torch import load_file
 
 import orchestrator
-from orchestrator.inputs import Inputs
+from orchestrator.inputs import Inputs, training_feed
 from orchestrator.job_file import load_job
 from orchestrator.run_folder import RunFolder
+from orchestrator.terminal import Terminal
 from orchestrator.training.learner import Learner
 from pipelines.cache import build
 from pipelines.dataset import Dataset
@@ -30,6 +31,11 @@ TINY = {
     "num_hidden_layers": 2,
     "num_attention_heads": 2,
     "intermediate_size": 64,
+}
+TINY_SEQ2SEQ = {"d_model": 32, "max_position_embeddings": 64} | {
+    f"{side}_{key}": value
+    for side in ("encoder", "decoder")
+    for key, value in {"layers": 2, "attention_heads": 2, "ffn_dim": 64}.items()
 }
 
 
@@ -58,6 +64,14 @@ def write_lines(path, lines):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes("".join(f"{line}\n" for line in lines).encode())
     return path
+
+
+def lines_of(path):
+    return Path(path).read_text("utf-8").splitlines()
+
+
+def aligned(folder, stem, source="src", target="tgt"):
+    return {"source": f"{folder}/{stem}.{source}", "target": f"{folder}/{stem}.{target}"}
 
 
 def write_lmdb(path, values, subdir=False):
@@ -122,6 +136,14 @@ def mlflow_client(output):
 
 def task_of(job, *overrides):
     return Inputs.sampled(load_job(job, overrides)).task
+
+
+def batch_of(job, *overrides, step=1):
+    inputs = Inputs.of(load_job(job, overrides), Terminal())
+    feed = training_feed(
+        inputs.task, inputs.corpus("train", map, Terminal()), range(step, step + 1)
+    )
+    return feed.global_batch(step).to_pylist()
 
 
 def folder_of(job):

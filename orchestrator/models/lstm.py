@@ -32,6 +32,7 @@ class LstmConfig(transformers.PreTrainedConfig):
 
 class LstmWeights(transformers.PreTrainedModel):
     config_class = LstmConfig
+    _input_embed_layer = "source_embedding"
 
     def __init__(self, config: LstmConfig) -> None:
         super().__init__(config)

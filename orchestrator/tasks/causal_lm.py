@@ -86,7 +86,7 @@ class CausalLM(Task):
             # Decoded alone, the new tokens would lose the space that joins them to the prompt.
             before, after = vocabulary.decode(prompt), vocabulary.decode(prompt + added[row])
             cut = {"truncated": True} if texts.lengths[row] > room else {}
-            yield {"completion": after.removeprefix(before)} | cut
+            yield {"completion": after[len(before) :]} | cut
 
     def show(self, example: dict[str, Any]) -> str:
         return " ".join(self.tokenizer.convert_ids_to_tokens(example["input_ids"]))

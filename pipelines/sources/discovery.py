@@ -67,15 +67,27 @@ def _aligned_files(source: Source, key: str) -> list[File]:
             f"{key}: {table.path} is named as {table.format}, but aligned files are plain text. "
             "Write {path: FILE, source: COLUMN, target: COLUMN}, or add format: text."
         )
-    if len(sides[0]) != len(sides[1]):
-        raise InputError(
-            f"{key}: source matches {len(sides[0]):,} files, but target {len(sides[1]):,}. "
-            "List each pair of files as its own source."
-        )
+    sources, targets = sides
+    # Sorting alone could pair the wrong files: a.en follows a.b.en, but a.ar precedes a.b.ar.
+    if len(sources) > 1 or len(targets) > 1:
+        sources, targets = _by_stem(sources, targets, key)
     return [
         AlignedFiles(one.path, one.name, "aligned", {}, other.path)
-        for one, other in zip(*sides, strict=True)
+        for one, other in zip(sources, targets, strict=True)
     ]
+
+
+def _by_stem(sources: list[File], targets: list[File], key: str) -> list[list[File]]:
+    """Two files belong together if their names differ in their last ending at most."""
+    sides = [{Path(f.name).with_suffix(""): f for f in files} for files in (sources, targets)]
+    for files, own, other in zip((sources, targets), sides, reversed(sides), strict=True):
+        paired = {own[stem].name for stem in own if stem in other}
+        if lone := next((file for file in files if file.name not in paired), None):
+            raise InputError(
+                f"{key}: no one file of the other side is named as {lone.path} is, but for its "
+                "ending. Rename it, or list each pair of files as its own source."
+            )
+    return [[side[stem] for stem in sides[0]] for side in sides]
 
 
 def _files_of(source: Source, wanted: Wanted, key: str) -> list[File]:

@@ -117,3 +117,26 @@ def test_three_workers_score_named_sets_and_run_out_of_patience_as_one_process_d
     predicted = [r["label"] for r in predict(folder_of(classifier), str(reviews / "valid.csv"))]
     expected = scikit_scores(true, predicted, "valid/many/")
     assert {name: scores[name] for name in expected} == pytest.approx(expected)
+
+
+def assert_three_workers_equal_one_process(job, output, name, overrides):
+    exact = {"train": {"steps": 30, "lr": 3e-3, "precision": "fp32"}, **overrides}
+    alone = orchestrator.run(job, exact | {"name": f"{name}-alone"})["metrics"]
+    three = orchestrator.run(job, exact | {"name": name, "cluster.workers": 3})["metrics"]
+    scores = {key: value for key, value in three.items() if key.startswith("valid")}
+    assert "valid/perplexity" in scores
+    assert scores == pytest.approx({key: alone[key] for key in scores}, rel=1e-4)
+    runs = output / name, output / f"{name}-alone"
+    first, second = ([result["checksum"] for _, result in steps_of(run)] for run in runs)
+    assert first == second
+    assert_same_weights(*runs, tolerance=1e-3)
+
+
+def test_three_workers_train_and_translate_as_one_process_does(cluster, translator, output):
+    assert_three_workers_equal_one_process(
+        translator, output, "digits", {"model.config.dropout": 0}
+    )
+
+
+def test_a_user_s_causal_task_reaches_workers_that_cannot_import_it(cluster, answers, output):
+    assert_three_workers_equal_one_process(answers, output, "answers", {})

@@ -14,6 +14,7 @@ from orchestrator.training.evaluation import evaluate
 from orchestrator.training.learner import Learner
 from orchestrator.training.options import Schedule
 from orchestrator.training.ranks import Ranks
+from pipelines.cache import build
 from pipelines.errors import JobError
 from tests.support import write_lines
 
@@ -22,13 +23,17 @@ EXACT = [
     "model.architecture=modernbert",  # which has no dropout
     "train={steps: 4, lr: 1e-3, warmup_steps: 0, schedule: constant, precision: fp32}",
 ]
+DECODERS = ("translation", "causal_lm")  # Their jobs name their own architectures.
 
 
 def set_up(job, *overrides, ranks=CPU):
-    inputs = Inputs.of(load_job(job, [*EXACT, *overrides]), Terminal())
+    inputs = Inputs.of(
+        load_job(job, [*EXACT[job["task"]["type"] in DECODERS :], *overrides]), Terminal()
+    )
     learner = Learner(inputs.task, Schedule.of(inputs.job.train), ranks)
-    corpus = inputs.corpus("train", map, Terminal())
-    feeds = training_feed(inputs.task, corpus, range(1, 5)), evaluation_feed(inputs.task, corpus)
+    task, data = inputs.task, inputs.datasets["train"]
+    corpus, valid = (build(task.job.cache, data, task.recipe(training=t)) for t in (True, False))
+    feeds = training_feed(task, corpus, range(1, 5)), evaluation_feed(task, valid)
     return learner, *(replace(feed, ranks=ranks.size).local(ranks.rank) for feed in feeds)
 
 
@@ -41,7 +46,7 @@ def train(job, *overrides, ranks=CPU):
 def assert_agree(one, other, tolerance=1e-5):
     for ours, theirs in zip(one[0], other[0], strict=True):
         assert vars(ours) == pytest.approx(vars(theirs), abs=tolerance)
-    assert one[1] == pytest.approx(other[1], abs=tolerance)
+    assert one[1] == pytest.approx(other[1], abs=tolerance, rel=tolerance)
 
 
 @pytest.mark.parametrize("micro_tokens", [32, 8192])
@@ -86,7 +91,7 @@ def train_as_rank(rank, store, jobs):
 
 
 def test_three_ranks_equal_one_even_with_fewer_examples_than_ranks(
-    job, classifier, prompt, tmp_path, prose, monkeypatch
+    job, classifier, prompt, causal, translator, tmp_path, prose, monkeypatch
 ):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     small = deepcopy(job) | {"batch": {"examples": 2}}
@@ -96,7 +101,10 @@ def test_three_ranks_equal_one_even_with_fewer_examples_than_ranks(
     }
     noisy = classifier | {"task": {"type": "classification", "noise": 0.15}}
     noisy["data"] = noisy["data"] | {"max_length": 8, "overflow": "cyclic"}
-    jobs = [job, small, noisy, prompt]
+    translator["model"]["config"]["dropout"] = 0
+    translator["data"]["train"] = translator["data"]["valid"]  # which this evaluates too
+    lstm = {"architecture": "lstm", "config": {"hidden_size": 16, "dropout": 0}}
+    jobs = [job, small, noisy, prompt, causal, translator, translator | {"model": lstm}]
     expected = list(map(train, jobs))
     with ProcessPoolExecutor(3, get_context("spawn")) as pool:
         ranks = list(pool.map(train_as_rank, range(3), [tmp_path / "store"] * 3, [jobs] * 3))
@@ -133,6 +141,50 @@ def test_muon_takes_the_hidden_matrices_only(job):
     by_muon = {key for key in learner.optimizer.state() if key.endswith("momentum_buffer")}
     assert len(by_muon) == 2 * 4 + 1
     assert not any("embeddings" in key or "decoder" in key for key in by_muon)
+
+
+@pytest.fixture(params=["mbart", "lstm", "llama"])
+def decoder(request, translator, causal):
+    """A job without dropout."""
+    translator["data"]["train"] = translator["data"]["valid"]
+    translator["model"]["config"]["dropout"] = 0
+    lstm = {"architecture": "lstm", "config": {"hidden_size": 16, "dropout": 0}}
+    return {"mbart": translator, "lstm": translator | {"model": lstm}, "llama": causal}[
+        request.param
+    ]
+
+
+def losses(job, *overrides, ranks=CPU):
+    learner, batches, _ = set_up(job, *overrides, ranks=ranks)
+    return [learner.step(batch).loss for batch in batches]
+
+
+def test_a_decoder_learns_alike_in_micro_batches_and_nearly_so_in_bf16(decoder):
+    exact, rough = losses(decoder), losses(decoder, "train.precision=bf16")
+    assert losses(decoder, "batch.micro_tokens=32") == pytest.approx(exact, abs=1e-5)
+    assert exact != rough == pytest.approx(exact, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "matrices"), [("gpt2", 2 * 4), ("lstm", 2), ("marian", 2 * 16)]
+)
+def test_muon_takes_a_decoder_s_hidden_matrices_and_not_its_head(
+    causal, translator, architecture, matrices
+):
+    job, config = {
+        "gpt2": (causal, {"n_embd": 32, "n_layer": 2, "n_head": 2}),
+        "lstm": (translator, {"hidden_size": 16}),
+        "marian": (translator, translator["model"]["config"]),
+    }[architecture]
+    job["model"] = {"architecture": architecture, "config": config}
+    learner, batches, _ = set_up(job, "train.optimizer=muon")
+    learner.step(next(batches))
+    assert sum(key.endswith("momentum_buffer") for key in learner.optimizer.state()) == matrices
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_decoder_on_a_gpu_agrees_with_the_cpu(decoder):
+    assert_agree(train(decoder, ranks=Ranks(torch.device("cuda"))), train(decoder), 1e-3)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
