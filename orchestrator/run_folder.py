@@ -73,6 +73,10 @@ class RunFolder:
         return Record(**read_versioned(path, FORMAT)) if path.is_file() else None
 
     def job(self) -> Job:
+        # A path that depends on where we stand could lead to code that came along with the run.
+        file = str(self.settings().get("task.file", "/"))
+        if str(Path(file).resolve()) != file:
+            raise InputError(f"{self.path}/job.yaml, task.file: give its real, absolute path.")
         return load_job(self.path / "job.yaml")
 
     def settings(self) -> dict[str, Any]:

@@ -188,7 +188,7 @@ class Job(Section):
             return given
         kind, file = str(given.get("type") or ""), given.get("file")
         if ":" in kind:
-            file = file and str(Path(str(file)).expanduser().absolute())
+            file = file and str(Path(str(file)).expanduser().resolve())
         elif (kind := kind.lower()) not in task_types():
             problem = f"there is no task {kind}." if kind else "this key is missing."
             raise bad_key("type", f"{problem} {suggest(kind, task_types())}")

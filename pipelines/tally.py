@@ -18,8 +18,7 @@ class Tally:
     @classmethod
     def of(cls, lengths: np.ndarray, text: np.ndarray, tokenizer: Tokenizer, **counts: Any) -> Self:
         """From the examples' lengths, the ids of their text, and counts of records."""
-        unknown = (text == tokenizer.roles.get("unk", -1)).sum()
-        counts |= {"text_tokens": len(text), "unknown": unknown}
+        counts |= {"text_tokens": len(text), "unknown": tokenizer.count_unknown(text)}
         return cls(Counter({name: int(n) for name, n in counts.items()}), Counter(lengths.tolist()))
 
     @classmethod
@@ -58,7 +57,11 @@ class Tally:
             "truncated": self.counts["truncated"],
             "split": self.counts["split"],
             "truncated_rate": self.counts["truncated"] / int(seen[-1]),
-            "unknown_rate": self.counts["unknown"] / self.counts["text_tokens"],
+            # A pair has that of its worse side, which the other must not hide.
+            "unknown_rate": max(
+                self.counts["unknown"] / self.counts["text_tokens"],
+                self.counts["target_unknown"] / max(1, self.counts["target_tokens"]),
+            ),
             **{
                 f"length_{name}": int(lengths[np.searchsorted(seen, share * seen[-1])])
                 for name, share in quantiles.items()

@@ -75,6 +75,9 @@ class Tokenizer:
         starts = (words.positions == 0) | (words.values != np.roll(words.values, 1))
         return Ragged.from_lists([encoding.ids for encoding in encoded]), words.with_values(starts)
 
+    def count_unknown(self, ids: np.ndarray) -> int:
+        return int(np.count_nonzero(ids == self.roles.get("unk", -1)))
+
     def pair_layout(self) -> list[tuple[int | None, int]]:
         """The id and token type of each token of a pair, with None for each of the two texts."""
         probe = _parse(self.definition).encode("a", "a")

@@ -94,8 +94,9 @@ class TranslationRecipe(Recipe):
             "truncated": (kept & is_long).sum(),
         }
         counts["too_long"] = (is_whole & ~kept).sum()
+        words = target_text.take(kept).values
+        counts |= {"target_tokens": len(words), "target_unknown": self.target.count_unknown(words)}
         tally = Tally.of(lengths[kept], source_text.take(kept).values, self.source, **counts)
-        tally.add(Tally.of(lengths[:0], target_text.take(kept).values, self.target))
         return pa.record_batch(columns).filter(kept), tally
 
     def encode_sources(self, texts: list[str]) -> tuple[Ragged, Ragged, np.ndarray]:

@@ -1,5 +1,6 @@
 import json
 import shutil
+from contextlib import chdir
 
 import pytest
 
@@ -26,8 +27,11 @@ def test_the_docs_example_runs_from_beside_its_job(answers, parallel, output, tm
 
     shutil.copy(moved, run / "answers.py")
     stored = (run / "job.yaml").read_text()
-    (run / "job.yaml").write_text(stored.replace(str(tmp_path / "answers.py"), ""))
+    (run / "job.yaml").write_text(stored.replace(f"file: {tmp_path}/answers.py", ""))
     assert "lies in a run" in samestep("predict", run, "-", code=2)
+    (run / "job.yaml").write_text(stored.replace(str(tmp_path / "answers.py"), "moved.py"))
+    with chdir(tmp_path):
+        assert "its real, absolute path" in samestep("predict", run, "-", code=2)
 
 
 def test_an_edit_meets_neither_the_old_shards_nor_the_old_run(answers):

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import orchestrator
-from orchestrator.inference import predict
+from orchestrator.inference import evaluate_run, predict
 from pipelines.errors import InputError
 from tests.support import (
     assert_same_weights,
@@ -102,6 +102,17 @@ def test_a_fresh_model_resumes_bit_for_bit_and_stock_transformers_takes_it(causa
     short, long = map(json.loads, printed.splitlines())
     assert short == {"completion": stock["generated_text"]}
     assert long["truncated"]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2"])
+def test_an_export_keeps_the_tokenizer_that_it_was_trained_with(causal, architecture):
+    causal["model"] |= {"architecture": architecture}
+    metrics = orchestrator.run(causal, ["train.steps=2", "model.config.num_key_value_heads=1"])[
+        "metrics"
+    ]
+    assert evaluate_run(folder_of(causal), None)["valid/loss"] == pytest.approx(
+        metrics["valid/loss"]
+    )
 
 
 def test_two_tokenizers_are_refused(causal, files):

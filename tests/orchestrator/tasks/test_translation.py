@@ -7,13 +7,14 @@ import torch
 import transformers
 
 import orchestrator
-from orchestrator.inference import predict
+from orchestrator.inference import evaluate_run, predict
 from orchestrator.job import check_job
 from orchestrator.job_file import load_job
 from pipelines.errors import InputError
 from pipelines.sources.columns import SOURCE, TARGET
 from tests.support import (
     ROOT,
+    TINY_SEQ2SEQ,
     aligned,
     assert_same_weights,
     batch_of,
@@ -235,6 +236,46 @@ def test_the_source_word_with_the_target_s_padding_id_is_learned(translator, arc
     assert model.stock.config.pad_token_id == 6
     assert rows[0] == [0, 2, 6]
     assert 14 in rows[1]
+
+
+@pytest.mark.parametrize("architecture", ["marian", "pegasus", "t5"])
+def test_other_fresh_architectures_come_back_from_their_export(translator, architecture):
+    t5 = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 1, "num_heads": 3}
+    config = t5 if architecture == "t5" else TINY_SEQ2SEQ
+    translator["model"] = {"architecture": architecture, "config": config}
+    metrics = orchestrator.run(translator, ["train.steps=3", "task.beam=1"])["metrics"]
+    again = evaluate_run(folder_of(translator), None)
+    assert again == pytest.approx({key: metrics[key] for key in again})
+    _, source, target = stock_of(folder_of(translator))
+    assert (source("2 0")["input_ids"], target("zwei")["input_ids"]) == ([0, 6, 4, 2], [13, 4, 0])
+
+
+@torch.no_grad()
+def test_a_pretrained_bart_starts_from_its_end_token_as_in_stock_transformers(translator, tmp_path):
+    translator |= {"tokenizer": {"train": "bpe", "size": 300}, "train": {"steps": 0}}
+    tokenizer = task_of(translator).tokenizer
+    torch.manual_seed(0)
+    config = transformers.BartConfig(vocab_size=len(tokenizer), init_std=0.3, **TINY_SEQ2SEQ)
+    stock = transformers.BartForConditionalGeneration(config).eval()
+    for part in (stock, tokenizer):
+        part.save_pretrained(tmp_path / "bart")
+    translator |= {"tokenizer": None, "model": {"pretrained": tmp_path / "bart"}}
+    translator["data"]["valid"] = pairs = pairs_in(tmp_path, ["1 2"], ["eins zwei"])
+    metrics = orchestrator.run(translator)["metrics"]
+
+    ids, labels = (torch.tensor([tokenizer(text)["input_ids"]]) for text in ("1 2", "eins zwei"))
+    assert metrics["valid/loss"] == pytest.approx(stock(ids, labels=labels).loss.item(), abs=1e-4)
+    exported = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder_of(translator) / "model")
+    written = exported.generate(ids, max_new_tokens=1 + 3 * ids.shape[1] + 16)[0]
+    (ours,) = predict(folder_of(translator), pairs["source"])
+    assert written[:2].tolist() == [2, 0]
+    assert ours["translation"] == tokenizer.decode(written, skip_special_tokens=True).strip()
+
+
+def test_a_vocabulary_that_misses_one_whole_side_is_refused(translator):
+    translator["tokenizer"] = translator["tokenizer"]["source"]
+    with pytest.raises(InputError, match="does not know 100% of its tokens"):
+        check_job(load_job(translator))
 
 
 def test_the_iwslt_job_keeps_both_vocabularies_and_fifty_words(tmp_path):
