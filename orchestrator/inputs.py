@@ -10,6 +10,7 @@ from orchestrator.job_tokenizer import TokenizerWish, tokenizer_of
 from orchestrator.spec import Job
 from orchestrator.tasks import Task, find_task
 from orchestrator.terminal import Terminal
+from orchestrator.tokenizer import require_exportable
 from orchestrator.user_task import code_digest
 from pipelines.cache import Corpus, Mapper, build, require_examples
 from pipelines.dataset import Dataset, Share
@@ -58,7 +59,10 @@ class Inputs:
         datasets |= validation_sets(job, datasets["train"].columns)
         job = job.model_copy(update={"task": job.task.completed(datasets["train"])})
         tokenizer, trained = tokenizer_of(job, datasets["train"], partial(train, job))
-        return cls(job, datasets, find_task(job.task.type, job.task.file)(job, tokenizer), trained)
+        task = find_task(job.task.type, job.task.file)(job, tokenizer)
+        if job.model.architecture and not job.data.synthetic:
+            require_exportable(tokenizer, job.model.architecture)
+        return cls(job, datasets, task, trained)
 
     def recipe(self, split: str) -> Recipe:
         return self.task.recipe(training=split == "train")

@@ -1,5 +1,7 @@
 """Opening whatever a job names as its tokenizer, as one that stock transformers can save."""
 
+import json
+import tempfile
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
@@ -106,6 +108,21 @@ def save_tokenizer(tokenizer: StockTokenizer, folder: Path, settings: Mapping[st
         tokenizer.init_kwargs[key] = value
         setattr(tokenizer, key, value)
     tokenizer.save_pretrained(folder)
+
+
+def require_exportable(tokenizer: StockTokenizer, architecture: str) -> None:
+    """For a few architectures, AutoTokenizer puts a saved vocabulary under their own rules."""
+    saved = TokenizerPair.of(tokenizer).source
+    with tempfile.TemporaryDirectory() as folder:
+        saved.save_pretrained(folder)
+        Path(folder, "config.json").write_text(json.dumps({"model_type": architecture}))
+        loaded = type(_from_pretrained(folder, "tokenizer"))
+    if loaded not in (type(saved), transformers.PreTrainedTokenizerFast):
+        raise InputError(
+            f"tokenizer: beside a {architecture} model, transformers would load it as a "
+            f"{loaded.__name__}, with other ids. Use that of a published {architecture} model, "
+            "or another model.architecture."
+        )
 
 
 def for_data(stock: StockTokenizer) -> Tokenizer:

@@ -104,7 +104,7 @@ def test_a_fresh_model_resumes_bit_for_bit_and_stock_transformers_takes_it(causa
     assert long["truncated"]
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen2"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3"])
 def test_an_export_keeps_the_tokenizer_that_it_was_trained_with(causal, architecture):
     causal["model"] |= {"architecture": architecture}
     metrics = orchestrator.run(causal, ["train.steps=2", "model.config.num_key_value_heads=1"])[
@@ -113,6 +113,11 @@ def test_an_export_keeps_the_tokenizer_that_it_was_trained_with(causal, architec
     assert evaluate_run(folder_of(causal), None)["valid/loss"] == pytest.approx(
         metrics["valid/loss"]
     )
+
+
+def test_an_architecture_whose_export_would_have_other_ids_is_refused(causal):
+    with pytest.raises(InputError, match="would load it as a Qwen2Tokenizer"):
+        task_of(causal, "model.architecture=qwen2")
 
 
 def test_two_tokenizers_are_refused(causal, files):
