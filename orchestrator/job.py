@@ -94,7 +94,7 @@ def _train(
             **results.choice,
             "mlflow_run_id": tracker.run_id,
             "metrics": dict(sorted((monitor.metrics | results.metrics).items())),
-            **({"signatures": task.signatures} if task.signatures else {}),
+            **({"signatures": task.signatures} if task.signatures and job.data.valid else {}),
             "data": data,
         }
         folder.write_summary(summary)
