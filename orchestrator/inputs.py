@@ -78,6 +78,8 @@ class Inputs:
                 raise InputError(f"{misfit} Use one that was made for this text.")
             if unknown > _HIGH_UNKNOWN_RATE:
                 terminal.say(misfit)
+            for file in (file for file in data.files if len(set(file.paths)) < len(file.paths)):
+                terminal.say(f"{data.name}: {file.path} is both the source and the target.")
             seen = [file.path for file in data.files if file.paths and file.paths in training]
             if seen and split != "train" and not data.share and self.job.train.steps != 0:
                 terminal.say(f"{data.name}: {seen[0]} is in data.train too, so it is not held out.")
@@ -133,11 +135,11 @@ def _find_dataset(
 
 
 def _tally(data: Dataset, recipe: Recipe) -> Tally:
-    tally = Tally.total(recipe.encode(records)[1] for records in data.glance())
+    tally = Tally.total(map(recipe.trial, data.glance()))
     # The start of the files may be blank, or hold none of a small share.
     rest = data.records()
     while not tally.has_text and (records := next(rest, None)) is not None:
-        tally.add(recipe.encode(records)[1])
+        tally.add(recipe.trial(records))
     require_examples(data, tally)
     return tally
 

@@ -45,12 +45,10 @@ class TokenizerWish:
 
     def stored(self, job: Job) -> str | None:
         """A run keeps its own, which outlives the cache and the tokenizers library's version."""
-        folder, wanted = RunFolder(job.folder), self.spec.model_dump(exclude_none=True)
-        if (
-            folder.has_results
-            and flatten(wanted, f"{self.key}.").items() <= folder.settings().items()
-        ):
-            return folder.trained_tokenizer(self.key).read_text("utf-8")
+        if (folder := RunFolder(job.folder)).has_results:
+            now = (item for item in flatten(job.to_plain()).items() if item[0].startswith(self.key))
+            if dict(now).items() <= folder.settings().items():
+                return folder.trained_tokenizer(self.key).read_text("utf-8")
         cached = self.cached_at(job.cache)
         return cached.read_text("utf-8") if cached.exists() else None
 
@@ -64,6 +62,8 @@ def tokenizer_of(
     def one(spec: str | TrainedTokenizer, key: str, field: str | None = None) -> StockTokenizer:
         if isinstance(spec, str):
             return open_tokenizer(spec, key)
+        if job.task.sides and spec.lowercase is None:  # A translation needs its case and accents.
+            spec = spec.model_copy(update={"lowercase": False})
         wish = TokenizerWish(key, spec, data, field)
         trained[key] = wish.stored(job) or train(wish)
         return as_stock(tokenizers.Tokenizer.from_str(trained[key]))

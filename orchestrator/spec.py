@@ -191,7 +191,8 @@ class Job(Section):
             file = file and str(Path(str(file)).expanduser().resolve())
         elif (kind := kind.lower()) not in task_types():
             problem = f"there is no task {kind}." if kind else "this key is missing."
-            raise bad_key("type", f"{problem} {suggest(kind, task_types())}")
+            own = " A task of your own is module:Class." * ("." in kind)
+            raise bad_key("type", f"{problem} {suggest(kind, task_types())}{own}")
         elif file:
             raise bad_key("file", "only a task of your own, module:Class, has one. Remove the key.")
         return find_task(kind, file).Options.model_validate(given | {"type": kind, "file": file})
@@ -203,7 +204,8 @@ class Job(Section):
         elif self.tokenizer is None and self.model.pretrained is None:
             raise bad_key(
                 "tokenizer",
-                "a fresh model needs one: a hub name, a dict.txt, or {train: wordpiece}.",
+                "a fresh model needs one: a hub name, a dict.txt, or {train: wordpiece}. "
+                "Only data of {format: synthetic} has its own.",
             )
         for key in ("tokens", "micro_tokens"):
             if (size := getattr(self.batch, key)) and size < self.longest_example:

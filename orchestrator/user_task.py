@@ -23,7 +23,7 @@ def file_beside(kind: str, folder: Path) -> Path | None:
 
 
 def load_task(kind: str, file: str | None) -> type[Task]:
-    if not _NAME.fullmatch(kind):
+    if not _NAME.fullmatch(kind) or ".py:" in kind:
         raise InputError(
             f"task.type: {kind} is not module:Class. For my_task.py, write my_task:Class."
         )

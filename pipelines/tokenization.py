@@ -76,7 +76,9 @@ class Tokenizer:
         return Ragged.from_lists([encoding.ids for encoding in encoded]), words.with_values(starts)
 
     def count_unknown(self, ids: np.ndarray) -> int:
-        return int(np.count_nonzero(ids == self.roles.get("unk", -1)))
+        """GPT-2 knows every text, and lists its end-of-text token as the unknown one."""
+        unknown = self.roles.get("unk", -1)
+        return 0 if unknown == self.roles.get("eos") else int(np.count_nonzero(ids == unknown))
 
     def pair_layout(self) -> list[tuple[int | None, int]]:
         """The id and token type of each token of a pair, with None for each of the two texts."""

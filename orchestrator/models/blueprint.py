@@ -130,7 +130,8 @@ class Blueprint:
 def _default_config(name: str) -> Any:
     if name not in transformers.CONFIG_MAPPING:
         hint = suggest(name, transformers.CONFIG_MAPPING.keys())
-        hint = hint if hint.endswith("?") else "Give a transformers model type, such as modernbert."
+        if name == "transformer" or not hint.endswith("?"):  # as fairseq calls its model
+            hint = "Give a transformers model type, such as modernbert, llama or mbart."
         raise InputError(f"model.architecture: there is no {name}. {hint}")
     try:
         return transformers.CONFIG_MAPPING[name]()
@@ -166,6 +167,8 @@ def _check_settings(base: Any, settings: dict[str, Any]) -> None:
             problem = "this comes from the tokenizer. Remove the key."
         elif key in _FROM_TASK:
             problem = "this comes from the task's labels. Remove the key."
+        elif base.attribute_map.get(key, key) != key and base.attribute_map[key] in settings:
+            problem = f"this is another name for {base.attribute_map[key]}. Remove one."
         elif key not in known:
             problem = f"{base.model_type} has no such key. {suggest(key, known)}"
         elif re.search("dropout|pdrop|layerdrop", key) and is_number and not 0 <= value < 1:
@@ -198,15 +201,18 @@ def _token_settings(base: Any, tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def _check_heads(config: Any) -> None:
-    width, heads = getattr(config, "hidden_size", 0), getattr(config, "num_attention_heads", 0)
-    if not (isinstance(heads, int) and heads) or hasattr(config, "d_kv"):  # T5 sets their width
+    if hasattr(config, "d_kv"):  # T5 sets their width by itself.
         return
+    width, own_name = getattr(config, "hidden_size", 0), config.attribute_map.get
     rotary = bool(getattr(config, "rope_parameters", None))
-    if width % (2 * heads if rotary else heads):
-        raise InputError(
-            f"model.config.num_attention_heads: {heads} heads do not divide hidden_size, {width}"
-            f"{', into even widths' if rotary else ''}. Change one of the two."
-        )
+    for key in ("num_attention_heads", "decoder_attention_heads"):
+        heads = getattr(config, key, 0)
+        if isinstance(heads, int) and heads and width % (2 * heads if rotary else heads):
+            raise InputError(
+                f"model.config.{own_name(key, key)}: {heads} heads do not divide "
+                f"{own_name('hidden_size', 'hidden_size')}, {width}"
+                f"{', into even widths' if rotary else ''}. Change one of the two."
+            )
 
 
 def _outline(auto: Any, config: Any) -> Any:

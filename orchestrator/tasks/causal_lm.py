@@ -55,6 +55,8 @@ class CausalLM(Task):
 
     def loss(self, model: CausalModel, examples: Examples) -> Loss:
         ids, labels = (Ragged.from_arrow(examples[name]) for name in ("input_ids", "labels"))
+        if not np.array_equal(ids.offsets, labels.offsets):
+            raise InputError("The recipe must give each example as many labels as input_ids.")
         answers = np.roll(labels.values, -1)
         answers[labels.offsets[1:] - 1] = NO_TARGET  # What follows there is another document.
         batch = Sequences(ids, ids.with_values(answers))
@@ -89,7 +91,10 @@ class CausalLM(Task):
             yield {"completion": after[len(before) :]} | cut
 
     def show(self, example: dict[str, Any]) -> str:
-        return " ".join(self.tokenizer.convert_ids_to_tokens(example["input_ids"]))
+        """A token that is no target stands in brackets, but for the first, which never is one."""
+        first, *rest = self.tokenizer.convert_ids_to_tokens(example["input_ids"])
+        later = zip(rest, example["labels"][1:], strict=False)
+        return " ".join([first, *(f"({t})" if label == NO_TARGET else t for t, label in later)])
 
     def export(self, model: CausalModel, folder: Path) -> None:
         end = self.tokenizer.convert_ids_to_tokens(self.vocabulary.end)

@@ -71,6 +71,15 @@ class Translation(Task):
         return self.blueprint.default_lr
 
     @property
+    def notes(self) -> list[str]:
+        if type(self.sides.target.backend_tokenizer.model).__name__ != "WordPiece":
+            return []
+        return [
+            "WordPiece does not record the spaces round punctuation, so translations will have "
+            "other spacing than their references. {train: bpe} keeps the text exactly."
+        ]
+
+    @property
     def signatures(self) -> dict[str, str]:
         return translation_scores.signatures(self.options.bleu_tokenize)
 

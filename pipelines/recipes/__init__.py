@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 
 from pipelines.dataset import Dataset
-from pipelines.draws import Draws
+from pipelines.draws import Draws, mix
 from pipelines.errors import InputError
 from pipelines.section import Section
 from pipelines.sources.columns import TEXT, Fields
@@ -17,6 +18,8 @@ from pipelines.sources.records import LABEL, Records
 from pipelines.sources.source import Source
 from pipelines.storage import content_digest
 from pipelines.tally import Tally
+
+_TRIAL_EXAMPLES = 16
 
 Examples: TypeAlias = pa.RecordBatch
 """A row for each example, with whatever columns the recipe needs, and `length`.
@@ -70,3 +73,24 @@ class Recipe(ABC):
     @abstractmethod
     def collate(self, examples: Examples, draws: Draws) -> Examples:
         """The random part, done at every step. It keeps the rows and their `length`."""
+
+    def trial(self, records: Records) -> Tally:
+        """Encodes, collates a few examples, and names any promise above that was broken."""
+        name = type(self).__name__
+        match self.encode(records):
+            case pa.RecordBatch() as examples, Tally() as tally if (
+                "length" in examples.schema.names
+            ):
+                few = examples.slice(0, _TRIAL_EXAMPLES)
+            case _:
+                raise InputError(
+                    f"{name}.encode must return a RecordBatch with a column `length`, and a Tally."
+                )
+        if len(few):
+            batch = self.collate(few, Draws(mix("trial", np.arange(len(few)))))
+            has_length = isinstance(batch, pa.RecordBatch) and "length" in batch.schema.names
+            if not has_length or batch["length"].to_pylist() != few["length"].to_pylist():
+                raise InputError(
+                    f"{name}.collate must return a RecordBatch with the same `length`."
+                )
+        return tally

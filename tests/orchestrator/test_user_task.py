@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from contextlib import chdir
 
@@ -6,7 +7,7 @@ import pytest
 
 import orchestrator
 from pipelines.errors import InputError
-from tests.support import batch_of, lines_of, task_of
+from tests.support import batch_of, hub, lines_of, task_of
 
 
 def test_the_docs_example_runs_from_beside_its_job(answers, parallel, output, tmp_path, samestep):
@@ -53,7 +54,7 @@ def test_an_installed_module_serves_too(causal):
     [
         ("answers:Answer", "", "has no task called Answer. Did you mean Answers"),
         ("answer:Answers", "", "Put answer.py beside the job"),
-        ("a/answers.py:Answers", "", "is not module:Class"),
+        ("answers.py:Answers", "", "is not module:Class"),
         ("answers:Answers", "1 / 0", r"answers.py, line \d+: ZeroDivisionError"),
         ("answers:Answers", "def (", r"SyntaxError: .*line \d+"),
         ("answers:Bare", "class Bare(CausalLM.__base__): ...", "Bare lacks Options, build, "),
@@ -64,3 +65,24 @@ def test_mistakes_are_named(answers, kind, code, message):
         stream.write(code)
     with pytest.raises(InputError, match=message):
         task_of(answers, f"task.type={kind}")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"length":', '"size":', "AnswerRecipe.encode must return .* `length`"),
+        ("return examples", "return examples[1:]", "AnswerRecipe.collate must return"),
+        ("[-100] * len(asked)", "[-100] * (len(asked) + 1)", "as many labels as input_ids"),
+    ],
+)
+def test_a_recipe_that_breaks_its_promises_trains_no_step(answers, old, new, message):
+    code = answers.with_suffix(".py")
+    code.write_text(code.read_text().replace(old, new))
+    with pytest.raises(InputError, match=message):
+        orchestrator.run(answers)
+
+
+def test_gpt2_s_end_of_text_is_no_unknown_token_and_inspect_marks_the_question(answers, samestep):
+    tokenizer = f"tokenizer={hub('distilbert/distilgpt2')}"
+    assert json.loads(samestep("check", answers, tokenizer, "--json"))["train"]["unknown_rate"] == 0
+    assert re.search(r"\(\d\) [a-z]", samestep("inspect", answers))

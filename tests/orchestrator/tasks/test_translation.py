@@ -272,6 +272,14 @@ def test_a_pretrained_bart_starts_from_its_end_token_as_in_stock_transformers(tr
     assert ours["translation"] == tokenizer.decode(written, skip_special_tokens=True).strip()
 
 
+def test_a_wordpiece_trained_for_translation_keeps_case_and_accents(translator, tmp_path):
+    translator["data"]["train"] = pairs_in(tmp_path, ["Green"], ["Grün"])
+    task = task_of(translator, "tokenizer={train: wordpiece}")
+    target = task.recipe(training=True).target
+    assert target.decode(target.encode(["Grün"]).values.tolist()) == "Grün"
+    assert "spaces round punctuation" in task.notes[0]
+
+
 def test_a_vocabulary_that_misses_one_whole_side_is_refused(translator):
     translator["tokenizer"] = translator["tokenizer"]["source"]
     with pytest.raises(InputError, match="does not know 100% of its tokens"):
@@ -342,7 +350,9 @@ def test_pretrained_t5_scores_and_translates_as_it_does_in_stock_transformers(tr
         ("model={architecture: bert}", "Choose a model that suits translation"),
         ("model={architecture: lstm, config: {layers: 2}}", "lstm has no such key"),
         ("model.config.decoder_start_token_id=1", "comes from the tokenizer"),
-        ("model.config.decoder_attention_heads=5", "refuses these values"),
+        ("model.config.decoder_attention_heads=5", "decoder_attention_heads: 5 heads .* d_model"),
+        ("model.config.hidden_size=16", "another name for d_model"),
+        ("model.architecture=transformer", "llama or mbart"),
     ],
 )
 def test_mistakes_are_named(translator, override, message):
