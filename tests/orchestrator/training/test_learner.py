@@ -1,3 +1,4 @@
+import math
 from concurrent.futures import ProcessPoolExecutor
 from copy import deepcopy
 from dataclasses import replace
@@ -19,17 +20,22 @@ from pipelines.errors import JobError
 from tests.support import write_lines
 
 CPU = Ranks(torch.device("cpu"))
-EXACT = [
-    "model.architecture=modernbert",  # which has no dropout
-    "train={steps: 4, lr: 1e-3, warmup_steps: 0, schedule: constant, precision: fp32}",
-]
-DECODERS = ("translation", "causal_lm")  # Their jobs name their own architectures.
+EXACT = "train={steps: 4, lr: 1e-3, warmup_steps: 0, schedule: constant, precision: fp32}"
+
+
+@pytest.fixture
+def decoders(translator, causal):
+    """By architecture, jobs without dropout."""
+    translator["data"]["train"] = translator["data"]["valid"]  # which `train` evaluates too
+    translator["model"]["config"]["dropout"] = 0
+    lstm = {"architecture": "lstm", "config": {"hidden_size": 16, "dropout": 0}}
+    return {"mbart": translator, "lstm": translator | {"model": lstm}, "llama": causal}
 
 
 def set_up(job, *overrides, ranks=CPU):
-    inputs = Inputs.of(
-        load_job(job, [*EXACT[job["task"]["type"] in DECODERS :], *overrides]), Terminal()
-    )
+    if job["model"]["architecture"] == "bert":
+        overrides = ["model.architecture=modernbert", *overrides]  # which has no dropout
+    inputs = Inputs.of(load_job(job, [EXACT, *overrides]), Terminal())
     learner = Learner(inputs.task, Schedule.of(inputs.job.train), ranks)
     task, data = inputs.task, inputs.datasets["train"]
     corpus, valid = (build(task.job.cache, data, task.recipe(training=t)) for t in (True, False))
@@ -46,7 +52,12 @@ def train(job, *overrides, ranks=CPU):
 def assert_agree(one, other, tolerance=1e-5):
     for ours, theirs in zip(one[0], other[0], strict=True):
         assert vars(ours) == pytest.approx(vars(theirs), abs=tolerance)
-    assert one[1] == pytest.approx(other[1], abs=tolerance, rel=tolerance)
+    # A perplexity is e to the loss, so the loss's bound holds for its logarithm.
+    ours, theirs = (
+        {name: math.log(value) if "perplexity" in name else value for name, value in scores.items()}
+        for _, scores in (one, other)
+    )
+    assert ours == pytest.approx(theirs, abs=tolerance)
 
 
 @pytest.mark.parametrize("micro_tokens", [32, 8192])
@@ -91,7 +102,7 @@ def train_as_rank(rank, store, jobs):
 
 
 def test_three_ranks_equal_one_even_with_fewer_examples_than_ranks(
-    job, classifier, prompt, causal, translator, tmp_path, prose, monkeypatch
+    job, classifier, prompt, decoders, tmp_path, prose, monkeypatch
 ):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     small = deepcopy(job) | {"batch": {"examples": 2}}
@@ -101,10 +112,7 @@ def test_three_ranks_equal_one_even_with_fewer_examples_than_ranks(
     }
     noisy = classifier | {"task": {"type": "classification", "noise": 0.15}}
     noisy["data"] = noisy["data"] | {"max_length": 8, "overflow": "cyclic"}
-    translator["model"]["config"]["dropout"] = 0
-    translator["data"]["train"] = translator["data"]["valid"]  # which this evaluates too
-    lstm = {"architecture": "lstm", "config": {"hidden_size": 16, "dropout": 0}}
-    jobs = [job, small, noisy, prompt, causal, translator, translator | {"model": lstm}]
+    jobs = [job, small, noisy, prompt, *decoders.values()]
     expected = list(map(train, jobs))
     with ProcessPoolExecutor(3, get_context("spawn")) as pool:
         ranks = list(pool.map(train_as_rank, range(3), [tmp_path / "store"] * 3, [jobs] * 3))
@@ -144,14 +152,8 @@ def test_muon_takes_the_hidden_matrices_only(job):
 
 
 @pytest.fixture(params=["mbart", "lstm", "llama"])
-def decoder(request, translator, causal):
-    """A job without dropout."""
-    translator["data"]["train"] = translator["data"]["valid"]
-    translator["model"]["config"]["dropout"] = 0
-    lstm = {"architecture": "lstm", "config": {"hidden_size": 16, "dropout": 0}}
-    return {"mbart": translator, "lstm": translator | {"model": lstm}, "llama": causal}[
-        request.param
-    ]
+def decoder(request, decoders):
+    return decoders[request.param]
 
 
 def losses(job, *overrides, ranks=CPU):
