@@ -88,9 +88,9 @@ def synthetic_tokenizer(words: int) -> StockTokenizer:
     return stock
 
 
-def without_closing(stock: StockTokenizer) -> StockTokenizer:
+def without_closing(stock: StockTokenizer, opening: tuple[int, ...]) -> StockTokenizer:
     """A copy that only opens a text, as a prompt needs."""
-    backend, opening = deepcopy(stock.backend_tokenizer), for_data(stock).opening
+    backend = deepcopy(stock.backend_tokenizer)
     tokens = stock.convert_ids_to_tokens(list(opening))
     backend.post_processor = tokenizers.processors.TemplateProcessing(
         single=[*tokens, "$A"], special_tokens=list(zip(tokens, opening, strict=True))

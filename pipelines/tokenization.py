@@ -75,6 +75,10 @@ class Tokenizer:
         starts = (words.positions == 0) | (words.values != np.roll(words.values, 1))
         return Ragged.from_lists([encoding.ids for encoding in encoded]), words.with_values(starts)
 
+    def room(self, length: int) -> int:
+        """How many tokens of text fit in `length`, between the opening and closing ones."""
+        return length - len(self.opening) - len(self.closing)
+
     def count_unknown(self, ids: np.ndarray) -> int:
         """GPT-2 knows every text, and lists its end-of-text token as the unknown one."""
         unknown = self.roles.get("unk", -1)

@@ -42,9 +42,8 @@ class _Fused(torch.autograd.Function):
         for start in range(0, len(labels), CHUNK):
             rows = slice(start, start + CHUNK)
             inputs, answers = features[rows], labels[rows, None]
-            scores = linear(inputs, weight, bias).log_softmax(
-                1, torch.float32
-            )  # [chunk, vocabulary]
+            # [chunk, vocabulary]
+            scores = linear(inputs, weight, bias).log_softmax(1, torch.float32)
             total -= (1 - smoothing) * scores.gather(1, answers).double().sum()
             if smoothing:
                 total -= smoothing * scores.mean(1).double().sum()

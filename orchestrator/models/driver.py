@@ -108,7 +108,7 @@ def padding_in(*sides: np.ndarray, tokens: float = np.inf) -> int:
 
 def probe_examples(tokenizer: Tokenizer, max_length: int) -> Ragged:
     """Examples that would show a leak between neighbours, a lost window or a shifted position."""
-    room = min(max_length, _PROBE_TOKENS) - len(tokenizer.opening) - len(tokenizer.closing)
+    room = tokenizer.room(min(max_length, _PROBE_TOKENS))
     lengths = np.minimum([room, 22, 22, 7], room)
     values = np.random.default_rng(0).choice(tokenizer.ordinary_ids, lengths.sum())
     return Ragged.from_lengths(values, lengths).framed(tokenizer.opening, tokenizer.closing)

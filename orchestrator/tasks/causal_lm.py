@@ -98,8 +98,10 @@ class CausalLM(Task):
 
     def export(self, model: CausalModel, folder: Path) -> None:
         end = self.tokenizer.convert_ids_to_tokens(self.vocabulary.end)
-        # A stock pipeline would close its prompt, and so ask for the next document.
-        tokenizer = without_closing(self.tokenizer) if self.vocabulary.closing else self.tokenizer
+        tokenizer = self.tokenizer
+        if self.vocabulary.closing:
+            # A stock pipeline would close its prompt, and so ask for the next document.
+            tokenizer = without_closing(tokenizer, self.vocabulary.opening)
         self.blueprint.save(
             model.stock, tokenizer, folder, model_max_length=self.context, eos_token=end
         )

@@ -43,7 +43,8 @@ class Translation(Task):
         super().__init__(job, tokenizer)
         assert isinstance(job.task, TranslationOptions)
         self.options, self.sides = job.task, TokenizerPair.of(tokenizer)
-        source, target = map(_checked, (self.sides.source, self.sides.target))
+        source = _checked(self.sides.source)
+        target = source if self.sides.target is self.sides.source else _checked(self.sides.target)
         fresh = job.model.architecture
         settings = vocabulary_settings(fresh, source, target) if fresh else {}
         self.blueprint = Blueprint.of("AutoModelForSeq2SeqLM", job, source, **settings)

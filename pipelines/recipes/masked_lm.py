@@ -51,7 +51,7 @@ class MaskedLMRecipe(Recipe):
     @property
     def room(self) -> int:
         """How many tokens of text fit in an example."""
-        return self.max_length - len(self.tokenizer.opening) - len(self.tokenizer.closing)
+        return self.tokenizer.room(self.max_length)
 
     @property
     def masking(self) -> Masking:

@@ -63,7 +63,7 @@ class TranslationRecipe(Recipe):
     @property
     def room(self) -> int:
         """How many tokens of a source's text fit, the prefix included."""
-        return self.max_length - len(self.source.opening) - len(self.source.closing)
+        return self.source.room(self.max_length)
 
     def encode(self, records: Records) -> tuple[Examples, Tally]:
         sources, targets = ([text.strip() for text in records[side]] for side in (SOURCE, TARGET))

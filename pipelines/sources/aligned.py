@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from pipelines.errors import InputError
 from pipelines.sources.columns import SOURCE, TARGET, Wanted
-from pipelines.sources.lines import read_lines, read_whole
+from pipelines.sources.lines import read_whole
 from pipelines.sources.records import CHUNK_BYTES, File, Records, Span, to_records
 
 
@@ -44,7 +44,7 @@ def cut(file: File, size: int) -> Iterator[Span]:
 def read(file: File, span: Span) -> Iterator[Records]:
     first, count, *offsets = span
     sides = {
-        field: (line for _, line in read_lines(path, offset, path.stat().st_size))
+        field: read_whole(path, offset)
         for field, path, offset in zip((SOURCE, TARGET), file.paths, offsets, strict=True)
     }
     pairs = zip(*(islice(sides[field], count) for field in file.columns), strict=True)
@@ -67,14 +67,13 @@ def _count_pairs(file: File) -> int:
 
 def _lines_from(path: Path, number: int) -> Iterator[str]:
     offset = next(islice(_line_starts(path, number), 1, None)) if number else 0
-    return (line for _, line in read_lines(path, offset, path.stat().st_size))
+    return read_whole(path, offset)
 
 
 @lru_cache(maxsize=4096)
 def _count_lines(path: Path, size: int, changed: int) -> int:
-    next(
-        read_whole(path), None
-    )  # A wrong encoding or line ending is named as that, not by a count.
+    # A wrong encoding or line ending is named as that, not by a count.
+    next(read_whole(path), None)
     count = end = 0
     for ends in _line_ends(path):
         count, end = count + len(ends), int(ends.max(initial=end))
@@ -83,14 +82,11 @@ def _count_lines(path: Path, size: int, changed: int) -> int:
 
 def _line_starts(path: Path, each: int) -> Iterator[int]:
     """The offsets of line 0, line `each`, line 2 * `each` and so on."""
-
-    def later() -> Iterator[int]:
-        passed = 0
-        for ends in _line_ends(path):
-            yield from ends[each - 1 - passed % each :: each].tolist()
-            passed += len(ends)
-
-    return chain([0], later())
+    yield 0
+    passed = 0
+    for ends in _line_ends(path):
+        yield from ends[each - 1 - passed % each :: each].tolist()
+        passed += len(ends)
 
 
 def _line_ends(path: Path) -> Iterator[np.ndarray]:

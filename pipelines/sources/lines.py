@@ -25,8 +25,8 @@ def read_lines(path: Path, start: int, stop: int) -> Iterator[tuple[int, str]]:
             offset += len(raw)
 
 
-def read_whole(path: Path) -> Iterator[str]:
-    return (line for _, line in read_lines(path, 0, path.stat().st_size))
+def read_whole(path: Path, start: int = 0) -> Iterator[str]:
+    return (line for _, line in read_lines(path, start, path.stat().st_size))
 
 
 def line_at(path: Path, offset: int) -> str:
