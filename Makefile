@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install quickstart test lint
+.PHONY: install quickstart test test-servers lint
 
 install: $(INSTALLED)
 
@@ -20,6 +20,9 @@ quickstart: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest
+
+test-servers: $(INSTALLED)
+	$(BIN)/pytest -m servers
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
