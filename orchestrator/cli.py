@@ -19,12 +19,15 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="The job's YAML file.")]
+JobFile = Annotated[str, typer.Argument(metavar="JOB", help="The job's YAML file.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the job; each value is YAML."),
 ]
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, such as runs/NAME.")]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, such as runs/NAME.")]
+TaskFile = Annotated[
+    Path | None, typer.Option(help="The file of your own task, if the run was made elsewhere.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -36,6 +39,23 @@ def run(job: JobFile, overrides: Overrides = None) -> None:
 
     # Indented, it would push the run's last messages off a terminal's screen.
     print(json.dumps(run_job(spec), indent=None if sys.stdout.isatty() else 2))
+
+
+@app.command()
+def submit(
+    job: JobFile,
+    address: Annotated[str, typer.Option(help="Ray's job server, such as http://HEAD:8265.")],
+    overrides: Overrides = None,
+    wait: Annotated[bool, typer.Option(help="Stream the log; or else print the job's id.")] = True,
+    install: Annotated[
+        bool, typer.Option("--install", help="Have pip install torch and the rest on the nodes.")
+    ] = False,
+) -> None:
+    """Send a job, its small inputs and Samestep itself to a Ray cluster."""
+    quiet_libraries()
+    from orchestrator.submit import submit
+
+    raise typer.Exit(submit(job, overrides or (), address, wait=wait, install=install))
 
 
 @app.command()
@@ -83,12 +103,13 @@ def inspect(
 def evaluate(
     run: Run,
     data: Annotated[str | None, typer.Argument(help="A source. The default is data.valid.")] = None,
+    task_file: TaskFile = None,
 ) -> None:
     """Print a run's metrics as JSON."""
     quiet_libraries()
     from orchestrator.inference import evaluate_run
 
-    print(json.dumps(evaluate_run(run, data), indent=2))
+    print(json.dumps(evaluate_run(run, data, task_file), indent=2))
 
 
 @app.command()
@@ -97,12 +118,13 @@ def predict(
     data: Annotated[
         str, typer.Argument(metavar="INPUT", help="A source, or - for standard input.")
     ],
+    task_file: TaskFile = None,
 ) -> None:
     """Print one JSON line for each record."""
     quiet_libraries()
     from orchestrator.inference import predict
 
-    for result in predict(run, data):
+    for result in predict(run, data, task_file):
         print(json.dumps(result, ensure_ascii=False))
 
 
@@ -130,7 +152,7 @@ def main() -> None:
         sys.exit(1)
 
 
-def _load(job: Path, overrides: list[str] | None) -> Any:
+def _load(job: str, overrides: list[str] | None) -> Any:
     quiet_libraries()
     from orchestrator.job_file import load_job
 

@@ -1,83 +1,148 @@
 """Where a job's work runs: on a Ray that is started or joined at first need, or in this process."""
 
-import json
+from __future__ import annotations
+
 import logging
 import os
 import signal
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
+from orchestrator.faults import foreseen
+from orchestrator.ledger import Ledger
 from orchestrator.local_ray import environment, local_ray
+from orchestrator.signals import Stop, handled
 from orchestrator.spec import Job
 from orchestrator.terminal import Terminal
 from orchestrator.training.loop import Assignment, train
 from orchestrator.training.ranks import Ranks
+from orchestrator.training.reports import Report
 from orchestrator.user_task import uninstalled_modules
 from pipelines.errors import InputError, one_line
 from pipelines.feed import Feed
+from pipelines.local_copies import growing
+from pipelines.places import Place
+
+if TYPE_CHECKING:
+    from orchestrator.ray_train import WorkerGroup
+    from orchestrator.supply import Supply
+
+_RAY_TRAIN = {
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+}
 
 
 class Cluster(ExitStack):
     """A context manager. On exit it ends whatever it started."""
 
-    def __init__(self, job: Job, log: Path, terminal: Terminal) -> None:
+    def __init__(
+        self, job: Job, files: dict[str, Place], terminal: Terminal, *, trains: bool
+    ) -> None:
+        """`files` are, by the job's key, inputs that tokenizing reads."""
         super().__init__()
-        self._workers, self._log, self._terminal = job.cluster.workers, log, terminal
-        self._connected = False
+        self._job, self._files, self._terminal, self._trains = job, files, terminal, trains
+        self._supply: Supply | None = None
+        self._group: WorkerGroup | None = None
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterable[Any]:
         """A `Mapper`."""
-        if self._workers == 0:
+        if self._job.cluster.workers == 0:
             return map(function, items)
-        self._connect()
+        self.connect().await_a_cpu()
+        self._check_nodes(self._files)
         from pipelines.ray_data import map_in_order
 
-        return map_in_order(function, items)
+        return map_in_order(function, items, self._job.cluster.retries)
 
-    def trainer(self, assignment: Assignment, feeds: dict[str, Feed]) -> Callable[[], None]:
-        """Gets ready, and returns what runs the loop to its end on every worker."""
-        if self._workers == 0:
-            valid = {split: feed.local for split, feed in feeds.items() if split != "train"}
-            alone = replace(Ranks.current(), rank=0, size=1)
-            return lambda: train(assignment, feeds["train"].local(), valid, alone)
-        self._connect()
-        from orchestrator.ray_train import ray_trainer
+    def train(
+        self, assignment: Assignment, feeds: dict[str, Feed], ledger: Ledger, stop: Stop
+    ) -> None:
+        """Runs the loop on one group of workers, until they finish, pause or fail."""
+        if self._job.cluster.workers == 0:
+            return _train_here(assignment, feeds, _DirectLink(ledger.post, stop.__bool__))
+        supply = self.connect()
+        from orchestrator.ray_train import WorkerGroup
 
-        return ray_trainer(assignment, feeds, self._workers, self._log)
+        self._release()
+        pretrained = Path(self._job.model.pretrained or "")
+        self._check_nodes({"model.pretrained": pretrained} if pretrained.is_absolute() else {})
+        workers = supply.await_workers(stop.raise_if_asked)
+        self._group = group = WorkerGroup(assignment, feeds, workers, supply.for_each(workers))
 
-    def _connect(self) -> None:
-        if self._connected:
-            return
-        self.enter_context(_output_to(self._log))
-        self.enter_context(environment(RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0"))
-        with _keeping_sigterm():
-            self.enter_context(_ray(self._terminal, self._log))
+        def pauses() -> bool:
+            if stop and not group.has_begun:
+                stop.raise_if_asked()
+            elif stop:
+                self._terminal.say_once("Stopping after this step. Ctrl-C again stops at once.")
+            elif supply.has_room_beyond(workers):
+                self._terminal.say_once(f"The cluster has room for more workers than {workers}.")
+                return True
+            return bool(stop)
+
+        try:
+            for report in group.reports(pauses):
+                ledger.post(report)
+                if len(ledger.ended) == workers:
+                    return None
+        except BaseException:
+            group.kill()
+            raise
+
+    def connect(self) -> Supply:
+        if self._supply:
+            return self._supply
+        log = (self._job.folder if self._trains else self._job.cache) / "ray.log"
+        self.enter_context(_output_to(self.enter_context(growing(log)).path))
+        self.enter_context(environment(**_RAY_TRAIN))
+        with handled(signal.SIGTERM):  # which `ray.init` takes over
+            self.enter_context(_ray(self._terminal, log))
+        self.callback(self._release)
         from ray import cloudpickle
+
+        from orchestrator.supply import Supply
 
         for module in uninstalled_modules():
             cloudpickle.register_pickle_by_value(module)
-        self._connected = True
+        self._supply = Supply(self._job.cluster, self._terminal, trains=self._trains)
+        return self._supply
+
+    def _check_nodes(self, inputs: dict[str, Place]) -> None:
+        from orchestrator.node_check import check_nodes
+
+        job = self._job
+        output = {"output": job.folder} if self._trains else {}
+        check_nodes(output | {"data.cache": job.cache}, inputs)
+
+    def _release(self) -> None:
+        if self._group:
+            self._group.release()
+        self._group = None
 
 
-def refuse_temporary_folders(job: Job) -> None:
-    """A submitted job runs in a copy of its working folder, which Ray later deletes."""
-    submitted = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
-    if not submitted.get("runtime_env", {}).get("working_dir"):
-        return
-    if job.output.resolve().is_relative_to(Path.cwd()):
-        raise InputError(
-            "output: it lies in the Ray job's temporary folder, and would be lost with it. "
-            "Give an absolute path that every node can reach."
-        )
+@dataclass(frozen=True)
+class _DirectLink:
+    post: Callable[[Report], None]
+    wants_pause: Callable[[], bool]
+
+
+def _train_here(assignment: Assignment, feeds: dict[str, Feed], link: Any) -> None:
+    valid = {split: feed.local for split, feed in feeds.items() if split != "train"}
+    alone = replace(Ranks.current(), rank=0, size=1)
+    try:
+        train(assignment, feeds["train"].local(), valid, alone, link)
+    except Exception as error:
+        if (known := foreseen(error)) and known is not error:
+            raise known from None
+        raise  # as it is, for a debugger
 
 
 @contextmanager
-def _ray(terminal: Terminal, log: Path) -> Iterator[None]:
+def _ray(terminal: Terminal, log: Place) -> Iterator[None]:
     import ray
 
     address = os.environ.get("RAY_ADDRESS", "")  # `ray job submit` sets it
@@ -114,7 +179,6 @@ def _output_to(path: Path) -> Iterator[None]:
                 if isinstance(handler, logging.StreamHandler) and handler.stream is old:
                     handler.setStream(new)
 
-    path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a", buffering=1, encoding="utf-8") as log:
         move_loggers(sys.stderr, log)
         try:
@@ -122,14 +186,3 @@ def _output_to(path: Path) -> Iterator[None]:
                 yield
         finally:
             move_loggers(log, sys.stderr)
-
-
-@contextmanager
-def _keeping_sigterm() -> Iterator[None]:
-    """`ray.init` replaces the handler with its own."""
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
-        yield
-    finally:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)

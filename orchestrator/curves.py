@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from orchestrator.training.journal import Row
+from orchestrator.training.reports import Row
 
 LOG_EVERY = 10
 
@@ -25,9 +25,9 @@ class Curves:
         is_due = row["step"] % LOG_EVERY == 0 or row["step"] in (1, self.steps) or "metrics" in row
         if is_due and self._recent:
             metrics = self._point()
-        metrics |= row.get("metrics", {})
+        metrics |= row.get("metrics", {}) | row.get("baselines", {})
         self.latest |= metrics
-        return metrics
+        return metrics | {f"best/{name}": score for name, score in row.get("best", {}).items()}
 
     def _add_step(self, result: Row) -> None:
         sums = {key: result[key] for key in ("targets", "tokens", "padding", "seconds", "waited")}

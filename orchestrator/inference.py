@@ -12,7 +12,7 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 
 from orchestrator.inputs import evaluation_feed, validation_sets
-from orchestrator.job_file import describe, parse_yaml
+from orchestrator.job_file import describe, given_place, parse_yaml
 from orchestrator.results import say_signatures
 from orchestrator.run_folder import RunFolder
 from orchestrator.spec import Job, Model
@@ -28,9 +28,11 @@ from pipelines.sources.columns import Fields
 from pipelines.sources.source import AnySource, Source
 
 
-def evaluate_run(run: Path, data: str | None) -> dict[str, float]:
+def evaluate_run(
+    run: Path | str, data: str | None, task_file: Path | None = None
+) -> dict[str, float]:
     terminal = Terminal()
-    task, columns = _open_run(run, terminal)
+    task, columns = _open_run(run, task_file, terminal)
     if data:
         source = _source("DATA", data, task.job)
         datasets = {"valid": Dataset.of("DATA", [source], task.job.task.fields, columns)}
@@ -52,8 +54,8 @@ def evaluate_run(run: Path, data: str | None) -> dict[str, float]:
 
 
 @torch.no_grad()
-def predict(run: Path, data: str) -> Iterator[dict[str, Any]]:
-    task, columns = _open_run(run, Terminal())
+def predict(run: Path | str, data: str, task_file: Path | None = None) -> Iterator[dict[str, Any]]:
+    task, columns = _open_run(run, task_file, Terminal())
 
     def unlabelled(source: Source) -> Fields:
         fields = task.job.task.fields(source).items()
@@ -73,17 +75,19 @@ def predict(run: Path, data: str) -> Iterator[dict[str, Any]]:
             raise InputError(str(error).replace(f"{scratch}/", "")) from None
 
 
-def _open_run(run: Path, terminal: Terminal) -> tuple[Task, Mapping[str, str]]:
+def _open_run(
+    run: Path | str, task_file: Path | None, terminal: Terminal
+) -> tuple[Task, Mapping[str, str]]:
     """The task, with the run's model as its pretrained one; and the training data's columns."""
-    folder = RunFolder(run.expanduser().absolute())
+    folder = RunFolder(given_place(str(run)))
     if not (record := folder.record()):
         raise InputError(f"{run} is not a run. Give its folder, such as runs/NAME.")
-    if not folder.model.is_dir():
+    if not folder.has_model:
         raise InputError(f"{run} has no model yet. Finish it: samestep run {run}/job.yaml")
     if folder.summary().get("status") != "finished":
         terminal.say(f"{run} has been extended and is not finished. This is its earlier model.")
     exported = {"model": Model(pretrained=str(folder.model)), "tokenizer": None}
-    job = folder.job().model_copy(update=exported)
+    job = folder.job(task_file).model_copy(update=exported)
     tokenizer = open_tokenizer(str(folder.model), "model")
     return find_task(job.task.type, job.task.file)(job, tokenizer), record.columns
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from orchestrator.job_tokenizer import TokenizerWish, tokenizer_of
-from orchestrator.spec import Job
+from orchestrator.spec import Job, readable
 from orchestrator.tasks import Task, find_task
 from orchestrator.terminal import Terminal
 from orchestrator.tokenizer import require_exportable
@@ -17,6 +17,7 @@ from pipelines.dataset import Dataset, Share
 from pipelines.errors import InputError
 from pipelines.feed import Feed
 from pipelines.order import Order
+from pipelines.places import Place
 from pipelines.recipes import Recipe
 from pipelines.sources.source import Source
 from pipelines.storage import content_digest, digest, write_text
@@ -63,6 +64,12 @@ class Inputs:
         if job.model.architecture and not job.data.synthetic:
             require_exportable(tokenizer, job.model.architecture)
         return cls(job, datasets, task, trained)
+
+    @property
+    def first_files(self) -> dict[str, Place]:
+        """Of each data set, by its key."""
+        sets = (data for data in self.datasets.values() if data.files[0].paths)
+        return {data.name: data.files[0].path for data in sets}
 
     def recipe(self, split: str) -> Recipe:
         return self.task.recipe(training=split == "train")
@@ -145,7 +152,7 @@ def _tally(data: Dataset, recipe: Recipe) -> Tally:
 
 
 def _model_digest(location: str) -> str:
-    if not (path := Path(location)).is_absolute():
+    if not (path := Path(readable(location, "model.pretrained"))).is_absolute():
         return location
     files = (file for kind in ("config.json", "*.safetensors", "*.bin") for file in path.glob(kind))
     return digest(sorted(map(content_digest, files)))

@@ -1,21 +1,27 @@
 """A job from its spec to its summary: prepare, train, evaluate, export, and resume any of them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-from orchestrator.cluster import Cluster, refuse_temporary_folders
+from orchestrator import ray_job
+from orchestrator.cluster import Cluster
+from orchestrator.folder_lock import Confirm
 from orchestrator.inputs import Inputs, evaluation_feed, training_feed
-from orchestrator.monitor import Monitor
+from orchestrator.ledger import Ledger
+from orchestrator.recovery import mending_the_cache, train_to_the_end
 from orchestrator.results import Results
 from orchestrator.run_folder import Record, RunFolder
-from orchestrator.spec import BatchSize, Job
+from orchestrator.signals import Stop, stop_request
+from orchestrator.spec import BatchSize, Job, Tracking
+from orchestrator.summary import PENDING, Summary
 from orchestrator.tasks import Task
 from orchestrator.terminal import Terminal, quiet_libraries
-from orchestrator.tracking import Tracker
 from orchestrator.training.best import watched_metric
 from orchestrator.training.loop import Assignment
 from orchestrator.training.options import Schedule, default_warmup
 from pipelines.cache import Corpus
+from pipelines.local_copies import growing
 from pipelines.order import Order
 from pipelines.storage import write_text
 
@@ -32,95 +38,108 @@ def check_job(job: Job) -> dict[str, Any]:
 
 def prepare_job(job: Job) -> dict[str, Any]:
     """Fills the token cache, and returns the data's statistics."""
-    terminal = Terminal()
-    refuse_temporary_folders(job)
-    inputs = Inputs.of(job, terminal)
+    inputs = Inputs.of(ray_job.settled(job), terminal := Terminal())
     inputs.glance(terminal)
-    with Cluster(job, job.cache / "ray.log", terminal) as cluster:
+    with Cluster(inputs.job, inputs.first_files, terminal, trains=False) as cluster:
         return _statistics(inputs.corpora(cluster.map, terminal))
 
 
 def run_job(job: Job) -> dict[str, Any]:
     quiet_libraries()
     terminal, folder = Terminal(), RunFolder(job.folder)
-    refuse_temporary_folders(job)
-    inputs = Inputs.of(job, terminal)
+    inputs = Inputs.of(ray_job.settled(job), terminal)
     folder.refuse_changes(_with_defaults(inputs))
     inputs.glance(terminal)  # Most bad data shows here, before the wait for Ray.
-    with folder.claim(), Cluster(job, folder.ray_log, terminal) as cluster:
+    with (
+        folder.claim() as confirm,
+        Cluster(inputs.job, inputs.first_files, terminal, trains=True) as cluster,
+    ):
         corpora = inputs.corpora(cluster.map, terminal)
         earlier = folder.record()
-        earlier_id = earlier.mlflow_run_id if earlier else None
         began = earlier.first_steps if earlier and folder.has_results else 0
         job = _with_length(_with_defaults(inputs), corpora["train"], began)
         steps, digests = job.train.steps or 0, inputs.digests(corpora)
         folder.refuse_changes(job, digests)
 
-        if folder.is_finished_at(steps):
-            summary = folder.summary()
+        if finished := folder.is_finished_at(steps) and folder.summary():
             more = "Raise train.steps to extend it."
-            ended = "Its train.patience ran out." if summary.get("out_of_patience") else more
+            ended = "Its train.patience ran out." if finished.get("out_of_patience") else more
             terminal.say(f"{folder.path} is finished. {ended}")
-            return summary
+            if PENDING not in finished:
+                return finished
+        elif job.cluster.workers != 0:
+            cluster.connect()
 
-        tracker = Tracker(
-            job, earlier_id, resumes=folder.checkpoints.latest() > 0, terminal=terminal
-        )
         columns = inputs.datasets["train"].columns
-        folder.begin(job, Record(tracker.run_id, began or steps, digests, columns))
+        record = Record(folder.identity_for(job, digests), began or steps, digests, columns)
+        folder.begin(job, record)
         for key, definition in inputs.trained_tokenizers.items():
             write_text(folder.trained_tokenizer(key), definition)
-        summary = _train(inputs.task.resolved(job), corpora, cluster, tracker, terminal)
+
+        task = inputs.task.resolved(job)
+        with growing(folder.journal.path) as journal, stop_request() as stop:
+            ledger = Ledger(folder, journal, Schedule.of(job.train), terminal)
+            results = Results(task, ledger.journal, terminal)
+            summary = Summary(task, record, _statistics(corpora), ledger, results, terminal)
+            if finished:
+                summary.open(finished)
+                summary.close("finished")
+                return summary.content
+            with _summarized(summary, ledger, folder, confirm, terminal):
+                _train(inputs, task, corpora, cluster, ledger, results, stop, terminal)
     terminal.say(f"Finished. The model is in {folder.model}.")
-    return summary
+    return summary.content
 
 
-def _train(
-    task: Task, corpora: dict[str, Corpus], cluster: Cluster, tracker: Tracker, terminal: Terminal
-) -> dict[str, Any]:
-    """Trains from the last checkpoint on. However that ends, the summary and MLflow say so."""
-    job, folder = task.job, RunFolder(task.job.folder)
-    schedule, done, data = Schedule.of(job.train), folder.checkpoints.latest(), _statistics(corpora)
-    feeds = {"train": training_feed(task, corpora["train"], range(done + 1, schedule.steps + 1))}
-    feeds |= {split: evaluation_feed(task, corpora[split]) for split in job.data.validation}
-    folder.journal.rewind(done)
-    monitor = Monitor(folder.journal, schedule.steps, tracker, terminal)
-    results = Results(task, folder, tracker, terminal)
+@contextmanager
+def _summarized(
+    summary: Summary, ledger: Ledger, folder: RunFolder, confirm: Confirm, terminal: Terminal
+) -> Iterator[None]:
+    """However training ends, the summary and MLflow say so."""
 
-    def summarize(status: str) -> dict[str, Any]:
-        summary = {
-            "status": status,
-            "steps": monitor.step,
-            **results.choice,
-            "mlflow_run_id": tracker.run_id,
-            "metrics": dict(sorted((monitor.metrics | results.metrics).items())),
-            **({"signatures": task.signatures} if task.signatures and job.data.valid else {}),
-            "data": data,
-        }
-        folder.write_summary(summary)
-        return summary
+    def before_commit() -> None:
+        confirm()
+        summary.update("running")
 
-    status = "failed"
+    ledger.before_commit, status = before_commit, "failed"
+    ledger.rewind(folder.checkpoints.latest())
+    summary.open()
     try:
-        summarize("running")
-        tracker.describe(job, data, task.signatures)
-        results.begin(data, corpora["train"], feeds)
-        if done:
-            terminal.say(f"Resuming from step {done}.")
-        train = cluster.trainer(Assignment(task, schedule, folder, done), feeds)
-        with monitor.following():
-            train()
-        results.conclude(monitor.step)
+        yield
         status = "finished"
     except (KeyboardInterrupt, SystemExit):
         status = "stopped"
         terminal.say(f"Stopped. The same command goes on from step {folder.checkpoints.latest()}.")
         raise
     finally:
-        # MLflow first: a job whose summary says "finished" is never opened again.
-        tracker.close(status)
-        summary = summarize(status)
-    return summary
+        confirm()
+        summary.close(status)
+
+
+def _train(
+    inputs: Inputs,
+    task: Task,
+    corpora: dict[str, Corpus],
+    cluster: Cluster,
+    ledger: Ledger,
+    results: Results,
+    stop: Stop,
+    terminal: Terminal,
+) -> None:
+    job, folder, schedule = task.job, RunFolder(task.job.folder), Schedule.of(task.job.train)
+    feeds = {"train": training_feed(task, corpora["train"], range(1, schedule.steps + 1))}
+    feeds |= {split: evaluation_feed(task, corpora[split]) for split in job.data.validation}
+    # The tracking address may hold a password, and no worker needs it.
+    untracked = task.resolved(job.model_copy(update={"tracking": Tracking()}))
+    whole = Assignment(untracked, schedule, folder, resume_from=0, until=schedule.steps)
+
+    def train() -> None:
+        ledger.baselines = results.baselines(corpora["train"], feeds)
+        train_to_the_end(whole, feeds, cluster, ledger, stop, terminal)
+
+    results.point_out_losses(_statistics(corpora))
+    mending_the_cache(train, lambda: inputs.corpora(cluster.map, terminal), terminal)
+    results.conclude(ledger.monitor.step, folder.checkpoints.best(ledger.monitor.step))
 
 
 def _with_defaults(inputs: Inputs) -> Job:

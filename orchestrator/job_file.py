@@ -14,7 +14,8 @@ from ruamel.yaml.error import MarkedYAMLError
 
 from orchestrator.spec import Job
 from orchestrator.user_task import file_beside
-from pipelines.errors import InputError, one_line
+from pipelines.errors import InputError, hide_passwords, one_line
+from pipelines.places import Place, S3Path, place
 from pipelines.sources.lines import read_whole
 
 MAX_JOB_BYTES = 1 << 20
@@ -27,25 +28,46 @@ _ALTERNATIVES = [
 ]
 
 
-def load_job(
-    job: str | PathLike[str] | Mapping[str, Any],
-    overrides: Sequence[str] | Mapping[str, Any] = (),
-) -> Job:
+JobSource = str | PathLike[str] | S3Path | Mapping[str, Any]
+Overrides = Sequence[str] | Mapping[str, Any]
+
+
+def load_job(job: JobSource, overrides: Overrides = ()) -> Job:
+    return validated(read_job(job, overrides), "the job" if isinstance(job, Mapping) else str(job))
+
+
+def read_job(job: JobSource, overrides: Overrides) -> dict[str, Any]:
+    """With the overrides applied, and not yet checked."""
     if isinstance(job, Mapping):
-        origin, tree = "the job", _plain(job)
+        tree, folder = _plain(job), Path()
+    elif str(job).startswith("s3://"):
+        tree, folder = {"name": Path(str(job)).stem} | read_mapping(given_place(str(job))), Path()
     else:
-        origin, tree = fspath(job), {"name": Path(job).stem} | read_mapping(Path(job))
+        file = Path(str(job))
+        tree, folder = {"name": file.stem} | read_mapping(file), file.parent
     changes = _plain(overrides) if isinstance(overrides, Mapping) else dict(map(_split, overrides))
     for key, value in changes.items():
         _override(tree, key, value, changes)
-    _find_task_file(tree, Path() if isinstance(job, Mapping) else Path(job).parent)
+    _find_task_file(tree, folder)
+    return tree
+
+
+def validated(tree: dict[str, Any], origin: str) -> Job:
     try:
         return Job.model_validate(tree)
     except ValidationError as error:
         raise InputError(describe(origin, error)) from None
 
 
-def read_mapping(path: Path) -> dict[str, Any]:
+def given_place(text: str) -> Place:
+    """From the command line."""
+    try:
+        return place(text)
+    except ValueError as error:
+        raise InputError(f"{text}: {error}") from None
+
+
+def read_mapping(path: Place) -> dict[str, Any]:
     if not path.is_file():
         own = f", such as {path / 'job.yaml'}" if (path / "job.yaml").is_file() else ""
         raise InputError(f"{path} is not a file. Give the path of a job's YAML file{own}.")
@@ -69,10 +91,14 @@ def parse_yaml(text: str, origin: str) -> Any:
 
 
 def to_yaml(job: Job) -> str:
+    return dump_yaml(job.to_plain())
+
+
+def dump_yaml(tree: Mapping[str, Any]) -> str:
     yaml, text = YAML(typ="safe", pure=True), io.StringIO()
     yaml.default_flow_style, yaml.width = False, 4096
     yaml.representer.sort_base_mapping_type_on_output = False
-    yaml.dump(job.to_plain(), text)
+    yaml.dump(tree, text)
     return text.getvalue()
 
 
@@ -85,7 +111,7 @@ def describe(origin: str, error: ValidationError) -> str:
 
 
 def _problem(error: ErrorDetails) -> str:
-    given = repr(error["input"])[:60]
+    given = hide_passwords(repr(error["input"]))[:60]
     match error["type"]:
         case "bad_key":
             return error["msg"]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 import tokenizers
 
@@ -17,6 +16,7 @@ from orchestrator.tokenizer import (
 )
 from pipelines.dataset import Dataset
 from pipelines.errors import InputError
+from pipelines.places import Place
 from pipelines.sources.records import Records
 from pipelines.tokenizer_training import TrainedTokenizer
 
@@ -30,7 +30,7 @@ class TokenizerWish:
     data: Dataset
     field: str | None  # which it is trained on; None for all
 
-    def cached_at(self, cache: Path) -> Path:
+    def cached_at(self, cache: Place) -> Place:
         return self.spec.stored_at(cache, self.data, self.field)
 
     def fit(self, sample: Iterable[Records]) -> str:

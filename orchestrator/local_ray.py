@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import signal
 import socket
 import sys
 import tempfile
@@ -31,7 +32,7 @@ def local_ray(dashboard_port: int | None = None) -> Iterator[Any]:
         dead_end = stack.enter_context(socket.socket())
         dead_end.bind(("127.0.0.1", 0))
         api = f"http://127.0.0.1:{dead_end.getsockname()[1]}"
-        stack.callback(_reload_ray_settings)
+        stack.callback(reload_ray_settings)
         stack.enter_context(
             environment(
                 RAY_ADDRESS=None,
@@ -46,7 +47,7 @@ def local_ray(dashboard_port: int | None = None) -> Iterator[Any]:
                 RAY_AUTH_TOKEN=secrets.token_hex(32),
             )
         )
-        _reload_ray_settings()
+        reload_ray_settings()
         import ray
 
         # Even with usage statistics off, a head asks the cloud metadata services where it runs,
@@ -57,7 +58,7 @@ def local_ray(dashboard_port: int | None = None) -> Iterator[Any]:
         workers = {"env_vars": {"HOME": str(Path.home())}}
 
         stack.callback(_shut_down, set(psutil.Process().children(recursive=True)))
-        with environment(HOME=str(home)):
+        with environment(HOME=str(home)), _deaf_to_sigterm():
             context = ray.init(
                 address="local",
                 runtime_env=workers,
@@ -96,7 +97,7 @@ def usable_cpus() -> int:
     return min(cpus, len(os.sched_getaffinity(0))) if sys.platform == "linux" else cpus
 
 
-def _reload_ray_settings() -> None:
+def reload_ray_settings() -> None:
     """Ray reads these variables once, and a caller from Python may have imported it already."""
     if "ray" not in sys.modules:
         return
@@ -108,6 +109,16 @@ def _reload_ray_settings() -> None:
     )
     Config.initialize("")
     AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextmanager
+def _deaf_to_sigterm() -> Iterator[None]:
+    """Slurm and `timeout` signal all of a job's processes. Ray's must stay until it has saved."""
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # Children inherit this.
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
 
 def _shut_down(others: set[psutil.Process]) -> None:

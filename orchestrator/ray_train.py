@@ -1,31 +1,33 @@
-"""The loop on Ray Train's workers, fed by Ray Data."""
+"""One group of Ray Train's workers, from its start to its end, as the driver sees it."""
 
 import ipaddress
-import shutil
+import pickle
 import threading
 import traceback
 import uuid
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
+from typing import Any
 
 import ray
-import ray.train
-import torch
-from ray.train import DataConfig, FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
+from ray.exceptions import RayError
+from ray.train import DataConfig, FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchConfig, TorchTrainer
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from orchestrator.local_ray import usable_cpus
+from orchestrator.faults import Failed, Fault, judge
+from orchestrator.mailbox import Mailbox, MailboxLink
 from orchestrator.ray_backend import FileStoreConfig
-from orchestrator.terminal import quiet_libraries
-from orchestrator.training.loop import Assignment, train
-from orchestrator.training.ranks import Ranks
-from pipelines.errors import InputError, JobError, one_line
-from pipelines.feed import Batch, Feed
+from orchestrator.ray_worker import dataset_name, work
+from orchestrator.training.loop import Assignment
+from orchestrator.training.reports import Report
+from pipelines.errors import JobError
+from pipelines.feed import Feed
+from pipelines.places import Place
 from pipelines.ray_data import feed_dataset, feed_options
-from pipelines.storage import write_text
+from pipelines.storage import remove
 
 # By default glibc gives each large tensor back to the kernel, and page faults dominate a CPU step.
 ALLOCATOR = {
@@ -33,104 +35,118 @@ ALLOCATOR = {
     "MALLOC_TRIM_THRESHOLD_": str(1 << 36),
     "MALLOC_ARENA_MAX": "1",
 }
-_AWAITED = "awaited"  # a file that is there for as long as the driver waits for the workers
+_POLL_SECONDS, _EXIT_SECONDS = 0.1, 30
+_START_SECONDS = 120  # on top of cluster.timeout, until the workers are first heard
 
 
-def ray_trainer(
-    assignment: Assignment, feeds: dict[str, Feed], workers: int | None, log: Path
-) -> Callable[[], None]:
-    scaling = _scaling(workers)
-    feeds = {name: replace(feed, ranks=scaling.num_workers) for name, feed in feeds.items()}
+class WorkerGroup:
+    """Ray Train retries nothing here. The driver does, as it knows what a failure means."""
+
+    def __init__(
+        self, assignment: Assignment, feeds: dict[str, Feed], workers: int, each: dict[str, float]
+    ) -> None:
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        self._mailbox: Any = (
+            ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
+        )
+        self._timeout, self.has_begun = assignment.task.job.cluster.timeout, False
+        # Ray insists on a folder of its own. It gets no checkpoint, so none of it is kept.
+        self._scratch = assignment.folder.path / f".ray-{uuid.uuid4().hex}.partial"
+        feeds = {split: replace(feed, ranks=workers) for split, feed in feeds.items()}
+        link = MailboxLink(self._mailbox)
+        self._fit = _in_thread(_trainer(assignment, feeds, workers, each, link, self._scratch).fit)
+
+    def reports(self, pauses: Callable[[], bool]) -> Iterator[Report]:
+        """Until the caller has heard enough. Raises the first failure."""
+        while True:
+            has_ended = bool(wait([self._fit], _POLL_SECONDS).done)
+            with _judged():
+                letters, silence = ray.get(self._mailbox.collect.remote(pauses()))
+            for report in map(pickle.loads, letters):
+                self.has_begun = True
+                if isinstance(report, Failed):
+                    print(report.traceback)  # into the log
+                    raise report.error
+                yield report
+            if has_ended:
+                with _judged():
+                    self._fit.result()
+                raise Fault("The workers ended without a word")
+            if silence > self._timeout + _START_SECONDS * (not self.has_begun):
+                raise Fault(f"The workers made no progress for {self._timeout} s, cluster.timeout")
+
+    def kill(self) -> None:
+        """Those that are still starting end when they find no mailbox."""
+        with suppress(RayError):
+            ray.get(self._mailbox.kill_workers.remote(), timeout=_EXIT_SECONDS)
+        ray.kill(self._mailbox)
+
+    def release(self) -> None:
+        """Waits for Ray to take the resources back."""
+        wait([self._fit], _EXIT_SECONDS)
+        ray.kill(self._mailbox)
+        with suppress(OSError):
+            remove(self._scratch)
+
+
+def _trainer(
+    assignment: Assignment,
+    feeds: dict[str, Feed],
+    workers: int,
+    each: dict[str, float],
+    link: MailboxLink,
+    scratch: Place,
+) -> TorchTrainer:
+    options, on_gpus = assignment.task.job.cluster, "GPU" in each
     on_loopback = ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback
-    # Ray insists on a folder of its own. It gets no checkpoint, so nothing there is worth keeping.
-    scratch = assignment.folder.path / f".ray-{uuid.uuid4().hex}.partial"
-
-    # A closure, since Ray's controller would unpickle a config, and import all that is in it.
-    def work() -> None:
-        _work(assignment, feeds, scratch / _AWAITED)
-
-    trainer = TorchTrainer(
-        work,
-        torch_config=FileStoreConfig() if on_loopback else TorchConfig(),
-        scaling_config=scaling,
-        datasets={_ray_name(n): feed_dataset(feed) for n, feed in feeds.items() if feed.steps},
+    datasets = {
+        dataset_name(split): feed_dataset(feed, options.retries, lambda e: link.post(Failed.of(e)))
+        for split, feed in feeds.items()
+        if feed.steps
+    }
+    return TorchTrainer(
+        # A closure, since Ray's controller would unpickle a config, and import all that is in it.
+        lambda: work(assignment, feeds, link),
+        torch_config=(FileStoreConfig if on_loopback else TorchConfig)(
+            backend="nccl" if on_gpus else "gloo", timeout_s=options.timeout + _START_SECONDS
+        ),
+        scaling_config=ScalingConfig(
+            num_workers=workers,
+            use_gpu=on_gpus,
+            resources_per_worker=each,
+            placement_strategy="PACK" if on_gpus else "SPREAD",
+        ),
+        datasets=datasets,
         dataset_config=DataConfig(execution_options=feed_options(), enable_shard_locality=False),
         run_config=RunConfig(
             name=scratch.name,
             storage_path=str(scratch.parent),
-            failure_config=FailureConfig(max_failures=0, controller_failure_limit=3),
+            failure_config=FailureConfig(max_preemption_failures=0, controller_failure_limit=0),
             worker_runtime_env={"env_vars": ALLOCATOR},
         ),
     )
-    return partial(_fit, trainer, scratch, log)
 
 
-def _ray_name(split: str) -> str:
-    """Ray names a log file after each data set."""
-    return split.replace("/", "-")
-
-
-def _scaling(workers: int | None) -> ScalingConfig:
-    resources = ray.cluster_resources()
-    gpus = int(resources.get("GPU", 0))
-    workers = workers or gpus or 1
-    if workers > gpus > 0:
-        raise InputError(f"cluster.workers: {workers} is more than the {gpus} GPUs. Lower it.")
-    if (total := resources.get("CPU", 0)) < 2:
-        raise InputError(f"The Ray cluster has {total:g} CPUs. A job needs 2, one for its feed.")
-    # Workers that reserved every CPU would starve their own feed. Threads do not go by this share.
-    cpus = min(1.0, total / 2 / workers)
-    return ScalingConfig(
-        num_workers=workers,
-        use_gpu=gpus > 0,
-        resources_per_worker={"CPU": int(cpus * 1000) / 1000} | ({"GPU": 1} if gpus else {}),
-        placement_strategy="PACK" if gpus else "SPREAD",
-    )
-
-
-def _fit(trainer: TorchTrainer, scratch: Path, log: Path) -> None:
+def _in_thread(function: Callable[[], object]) -> Future[object]:
+    """On the main thread, fit() would take over Ctrl-C. A pool's thread would hold up the exit."""
     outcome: Future[object] = Future()
 
-    def fit() -> None:
+    def call() -> None:
         try:
-            outcome.set_result(trainer.fit())
+            outcome.set_result(function())
         except BaseException as error:
             outcome.set_exception(error)
 
-    write_text(scratch / _AWAITED, "")
-    # On the main thread, fit() would take over Ctrl-C and exit with 0.
-    threading.Thread(target=fit, daemon=True).start()
+    threading.Thread(target=call, daemon=True).start()
+    return outcome
+
+
+@contextmanager
+def _judged() -> Iterator[None]:
     try:
-        outcome.result()
-    except TrainingFailedError as error:
+        yield
+    except JobError:
+        raise
+    except Exception as error:
         traceback.print_exception(error)  # into the log
-        causes = list(getattr(error, "worker_failures", {}).values()) or [error]
-        if ours := [cause for cause in causes if isinstance(cause, JobError)]:
-            raise ours[0] from None
-        raise JobError(
-            f"Training failed: {one_line(causes[0])}. The details are in {log}. "
-            "The same command resumes from the last checkpoint."
-        ) from None
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _work(assignment: Assignment, feeds: dict[str, Feed], awaited: Path) -> None:
-    quiet_libraries()
-    neighbours = ray.train.get_context().get_local_world_size()
-    torch.set_num_threads(max(1, usable_cpus() // neighbours))
-    ranks = Ranks.current()
-
-    def batches(name: str) -> Iterator[Batch]:
-        if not feeds[name].steps:
-            return
-        shard = ray.train.get_dataset_shard(_ray_name(name))
-        rows = shard.iter_batches(batch_size=None, batch_format="pyarrow")
-        for batch in feeds[name].receive(rows, ranks.rank):
-            # A caller who is interrupted, as in a notebook, may keep its Ray connected.
-            if ranks.leads and not awaited.exists():
-                raise JobError("The driver has stopped.")
-            yield batch
-
-    valid = {split: partial(batches, split) for split in feeds if split != "train"}
-    train(assignment, batches("train"), valid, ranks)
+        raise judge(next(iter(getattr(error, "worker_failures", {}).values()), error)) from None

@@ -4,22 +4,23 @@ from collections.abc import Mapping
 from typing import Any
 
 from orchestrator.monitor import describe_metrics
-from orchestrator.run_folder import RunFolder
 from orchestrator.tasks import Task
 from orchestrator.terminal import Terminal
-from orchestrator.tracking import Tracker
+from orchestrator.training.best import Best
+from orchestrator.training.journal import Journal
+from orchestrator.training.reports import Row
 from pipelines.cache import Corpus
 from pipelines.feed import Feed
 
 
 class Results:
-    def __init__(self, task: Task, folder: RunFolder, tracker: Tracker, terminal: Terminal) -> None:
-        self._task, self._folder, self._tracker, self._terminal = task, folder, tracker, terminal
+    def __init__(self, task: Task, journal: Journal, terminal: Terminal) -> None:
+        self._task, self._journal, self._terminal = task, journal, terminal
         self._baselines: dict[str, dict[str, float]] = {}  # by set and name
         self.metrics: dict[str, float] = {}  # In the summary these replace the curves' last points.
         self.choice: dict[str, Any] = {}  # the summary's keys for train.keep_best
 
-    def begin(self, data: Mapping[str, Any], train: Corpus, feeds: Mapping[str, Feed]) -> None:
+    def point_out_losses(self, data: Mapping[str, Any]) -> None:
         """`data` holds each data set's statistics."""
         for split, statistics in data.items():
             if cut := statistics["truncated"]:
@@ -27,34 +28,45 @@ class Results:
                 self._terminal.say(f"{split}: {share:.1%} of the examples ({cut:,}) are cut.")
             if count := statistics["too_long"]:
                 self._terminal.say(f"{split}: skipped {count:,} over data.max_length.")
+
+    def baselines(self, train: Corpus, feeds: Mapping[str, Feed]) -> dict[str, float]:
         for split in self._task.job.data.validation:
             batches = (batch.examples for batch in feeds[split].local())
-            losses = self._baselines[split] = self._task.baselines(train, batches)
-            self.metrics |= {f"{split}/{name}_loss": loss for name, loss in losses.items()}
-        self._tracker.log([(0, self.metrics)])
+            self._baselines[split] = self._task.baselines(train, batches)
+        return {
+            f"{split}/{name}_loss": loss
+            for split, losses in self._baselines.items()
+            for name, loss in losses.items()
+        }
 
-    def conclude(self, last_step: int) -> None:
-        if not self._task.job.data.validation:
+    def conclude(self, last_step: int, best: Best) -> None:
+        if not (evaluation := self._evaluation(best.step or last_step)):
             return
-        best = self._folder.checkpoints.best(last_step)
-        step, rows = best.step or last_step, self._folder.journal.new_rows()
-        *_, evaluation = (row for row in rows if row["step"] == step and "metrics" in row)
-        self.metrics |= (scores := evaluation["metrics"])
-        for split, details in evaluation["details"].items():
-            for name, content in self._task.artifacts(details).items():
-                self._tracker.attach(f"{split}/{name}", content)
-            if baselines := self._baselines[split]:
+        self.metrics = scores = evaluation["metrics"]
+        for split, baselines in self._baselines.items():
+            if baselines:
                 self._terminal.say(_verdict(split, scores[f"{split}/loss"], baselines))
         say_signatures(self._task, self._terminal)
         if not best.step:
             return
         ran_out = best.exhausts(self._task.job.train.patience)
-        self.choice = {"best_step": step, "out_of_patience": ran_out}
-        kept = {f"best/{name}": score for name, score in scores.items()}
-        self._tracker.log([(last_step, {"best/step": step, **kept})])
+        self.choice = {"best_step": best.step, "out_of_patience": ran_out}
+        self._journal.append({"step": last_step, "best": {"step": best.step, **scores}})
         if ran_out:
             self._terminal.say(f"Stopped at step {last_step}, as train.patience ran out.")
-        self._terminal.say(f"The model is that of step {step}: {describe_metrics(scores)}")
+        self._terminal.say(f"The model is that of step {best.step}: {describe_metrics(scores)}")
+
+    def artifacts(self, step: int) -> dict[str, Any]:
+        """Of the evaluation at that step."""
+        return {
+            f"{split}/{name}": content
+            for split, details in self._evaluation(step).get("details", {}).items()
+            for name, content in self._task.artifacts(details).items()
+        }
+
+    def _evaluation(self, step: int) -> Row:
+        rows = self._journal.reader().new_rows()
+        return next((row for row in rows if row["step"] == step and "metrics" in row), {})
 
 
 def say_signatures(task: Task, terminal: Terminal) -> None:

@@ -1,26 +1,27 @@
 """A run's folder: what is in it, who may write to it, and which jobs may go on with it."""
 
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
+from orchestrator.folder_lock import Confirm, locked
 from orchestrator.job_file import load_job, read_mapping, to_yaml
 from orchestrator.spec import Job, flatten
 from orchestrator.training.checkpoints import Checkpoints
-from orchestrator.training.journal import Journal
+from orchestrator.training.journal import JournalReader
 from pipelines.errors import InputError
+from pipelines.places import Place, children
 from pipelines.storage import read_json, read_versioned, remove_partial, write_json, write_text
 
 FORMAT = 1
-_ORPHAN_SECONDS = 60
+MODEL_MARKER = "config.json"  # Without it, model/ does not count.
 
 # These keys do not alter the result...
 _FREE = ("name", "output", "cluster", "tracking", "data.cache", "batch.micro_tokens")
-_INTERVALS = ("train.checkpoint_every", "train.keep_checkpoints")
+_FREE_IN_TRAIN = ("checkpoint_every", "keep_checkpoints", "activation_checkpointing")
 # ...and these say where inputs are, which are compared by content instead. Each may change those
 # after it, so the first that differs is the cause.
 _LOCATIONS = ("task.file", "model.pretrained", "tokenizer", "data.train", "data.valid")
@@ -33,7 +34,7 @@ _COUNTED = ("train.steps", "train.epochs", "train.warmup_steps")
 class Record:
     """`run.json`: what a run must remember beyond its spec."""
 
-    mlflow_run_id: str
+    id: str  # by which MLflow knows the run
     first_steps: int  # as planned when training began; the default warm-up stays with these
     inputs: Mapping[str, str]  # a digest of what each of `_LOCATIONS` held
     columns: Mapping[str, str]  # as found in the training data; other data is read alike
@@ -42,18 +43,18 @@ class Record:
 
 @dataclass(frozen=True)
 class RunFolder:
-    path: Path
+    path: Place
 
     @property
-    def model(self) -> Path:
+    def model(self) -> Place:
         return self.path / "model"
 
-    def trained_tokenizer(self, key: str) -> Path:
+    def trained_tokenizer(self, key: str) -> Place:
         """`key` is the job's: tokenizer, or tokenizer.source or tokenizer.target."""
         return self.path / f"{key}.json"
 
     @property
-    def ray_log(self) -> Path:
+    def ray_log(self) -> Place:
         return self.path / "ray.log"
 
     @property
@@ -61,22 +62,33 @@ class RunFolder:
         return Checkpoints(self.path / "checkpoints")
 
     @property
-    def journal(self) -> Journal:
-        return Journal(self.path / "metrics.jsonl")
+    def journal(self) -> JournalReader:
+        return JournalReader(self.path / "metrics.jsonl")
+
+    @property
+    def has_model(self) -> bool:
+        return (self.model / MODEL_MARKER).exists()
 
     @property
     def has_results(self) -> bool:
-        return bool(self.record() and (self.checkpoints.latest() or self.model.exists()))
+        return bool(self.record() and (self.checkpoints.latest() or self.has_model))
 
     def record(self) -> Record | None:
         path = self.path / "run.json"
-        return Record(**read_versioned(path, FORMAT)) if path.is_file() else None
+        try:
+            return Record(**read_versioned(path, FORMAT)) if path.is_file() else None
+        except (ValueError, TypeError):
+            raise InputError(f"{path} is damaged. Restore it, or choose another name.") from None
 
-    def job(self) -> Job:
+    def job(self, task_file: Path | None = None) -> Job:
+        if task_file:
+            return load_job(self.path / "job.yaml", {"task.file": task_file})
         # A path that depends on where we stand could lead to code that came along with the run.
         file = str(self.settings().get("task.file", "/"))
         if str(Path(file).resolve()) != file:
             raise InputError(f"{self.path}/job.yaml, task.file: give its real, absolute path.")
+        if not Path(file).exists():
+            raise InputError(f"task.file: {file} does not exist. Give it with --task-file.")
         return load_job(self.path / "job.yaml")
 
     def settings(self) -> dict[str, Any]:
@@ -89,7 +101,7 @@ class RunFolder:
 
     def is_finished_at(self, steps: int) -> bool:
         summary = self.summary()
-        if not (self.model.exists() and summary.get("status") == "finished"):
+        if not (self.has_model and summary.get("status") == "finished"):
             return False
         if summary.get("out_of_patience"):
             return True
@@ -103,47 +115,48 @@ class RunFolder:
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         write_json(self.path / "summary.json", summary)
 
+    def identity_for(self, job: Job, inputs: Mapping[str, str]) -> str:
+        """A run with no results yet begins afresh, as another, if its job has changed."""
+        record = self.record()
+        if record and (self.path / "job.yaml").exists():
+            is_same = self.has_results or not self._change(record, job, inputs)
+            return record.id if is_same else uuid.uuid4().hex
+        return uuid.uuid4().hex
+
     def begin(self, job: Job, record: Record) -> None:
         write_json(self.path / "run.json", asdict(record))
         write_text(self.path / "job.yaml", to_yaml(job))
 
     @contextmanager
-    def claim(self) -> Iterator[None]:
-        """Makes this process the folder's only driver. The lock ends with the process."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.path / ".driver.lock").acquire(blocking=False)
-            # The workers of a killed driver live on for a moment.
-            with self.writing():
-                pass
-        except Timeout:
-            raise InputError(
-                f"{self.path} is in use by another run. Wait for it, or choose another name."
-            ) from None
-        with lock:
-            foreign = [p for p in self.path.iterdir() if p != self.ray_log and p.name[0] != "."]
+    def claim(self) -> Iterator[Confirm]:
+        """Makes this process the folder's only driver."""
+        with locked(self.path) as confirm:
+            foreign = [p for p in children(self.path) if p != self.ray_log and p.name[0] != "."]
             if foreign and not self.record():
                 raise InputError(
                     f"{self.path} holds {foreign[0].name}, and is not a run. Choose another name."
                 )
             remove_partial(self.path)
-            remove_partial(self.checkpoints.folder)
-            yield
-
-    def writing(self) -> FileLock:
-        """Held by the worker that writes."""
-        return FileLock(self.path / ".worker.lock", timeout=_ORPHAN_SECONDS)
+            yield confirm
 
     def refuse_changes(self, job: Job, inputs: Mapping[str, str] | None = None) -> None:
         """Checks as much as is known: `job` may leave `_COUNTED` open, and `inputs` come later."""
-        if not (self.has_results and (record := self.record())):
-            return
+        record = self.record() if self.has_results else None
+        if record and (change := self._change(record, job, inputs)):
+            raise InputError(
+                f"{self.path}, {change}. Change it back to go on with the run, "
+                "or start another with name=NEW."
+            )
+
+    def _change(self, record: Record, job: Job, inputs: Mapping[str, str] | None) -> str | None:
+        """The first that would alter the result."""
         for key in _LOCATIONS:
             if inputs and inputs.get(key) != record.inputs.get(key):
-                raise self._changed(key, "its content is not what this run was made with")
+                return f"{key}: its content is not what this run was made with"
         before, now = self.settings(), flatten(job.to_plain())
         # With keep_best, it matters which steps are evaluated.
-        free = [*_FREE, *_INTERVALS, *([] if job.train.keep_best else ["train.evaluate_every"])]
+        in_train = [*_FREE_IN_TRAIN, *([] if job.train.keep_best else ["evaluate_every"])]
+        free = [*_FREE, *(f"train.{key}" for key in in_train)]
         sections = tuple(f"{key}." for key in (*free, "data.valid"))
         for key in before | now:
             old, new = before.get(key), now.get(key)
@@ -154,10 +167,5 @@ class RunFolder:
             starts = key == "train.warmup_steps" and not before["train.steps"]
             if old != new and not (is_free or is_open or extends or starts):
                 old, new = ("unset" if value is None else value for value in (old, new))
-                raise self._changed(key, f"it is {new}, but this run has {old}")
-
-    def _changed(self, key: str, how: str) -> InputError:
-        return InputError(
-            f"{self.path}, {key}: {how}. Change it back to go on with the run, "
-            "or start another with name=NEW."
-        )
+                return f"{key}: it is {new}, but this run has {old}"
+        return None

@@ -10,6 +10,8 @@ from pydantic import (
     BeforeValidator,
     Discriminator,
     Field,
+    PlainSerializer,
+    PlainValidator,
     SerializeAsAny,
     Tag,
     field_serializer,
@@ -19,32 +21,45 @@ from pydantic import (
 
 from orchestrator.tasks import find_task, task_types
 from orchestrator.training.options import Training
-from pipelines.errors import suggest
+from pipelines.errors import InputError, hide_passwords, suggest
+from pipelines.local_copies import on_disk
 from pipelines.overflow import Overflow
+from pipelines.places import Place, S3Path, place
 from pipelines.recipes import TaskOptions
 from pipelines.section import Section, bad_key
 from pipelines.sources.source import Source, Sources, Synthetic
 from pipelines.tokenizer_training import TrainedTokenizer
 
 DATABASE, ARTIFACTS = "mlflow.db", "mlartifacts"
-_MAX_STEP_TOKENS = 1 << 28
+_MAX_STEP_TOKENS, _MAX_WORKERS = 1 << 28, 1 << 14
 
 
-def _absolute(path: Path) -> Path:
-    # Path has already folded the two slashes of "s3://".
-    if re.match(r"\w\w+:/", str(path)):
-        raise ValueError("this is a URL. Give a folder that every node can reach.")
-    return path.expanduser().absolute()
+def _folder(given: Any) -> Place:
+    if not isinstance(given, str | Place):
+        raise ValueError(f"give a folder's path, not {given!r}. A number needs quotes.")
+    return place(given)
 
 
 def _located(name: str) -> str:
-    """A file or folder's absolute path, or else a hub name as it is."""
-    path = Path(name).expanduser().absolute()
+    """A file or folder's absolute path or S3 URI, or else a hub name as it is."""
+    if isinstance(path := place(name), S3Path):
+        return str(path)
     if (path / "run.json").is_file():
         return str(path / "model")
     is_hub_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)
     is_path = path.exists() or path.suffix.lower() in (".txt", ".json") or not is_hub_name
     return str(path) if is_path else name
+
+
+def readable(location: str, key: str) -> str:
+    """A `Location` as transformers can open it: what is on S3 is downloaded first."""
+    if not location.startswith("s3://"):
+        return location
+    path = place(location)
+    try:
+        return str(on_disk(path / "model" if (path / "run.json").exists() else path))
+    except FileNotFoundError as error:
+        raise InputError(f"{key}: {error}") from None
 
 
 def _is_number(given: Any) -> bool:
@@ -64,7 +79,7 @@ def _check_names(given: dict[Any, Any]) -> dict[str, Any]:
     return {str(name): sources for name, sources in given.items()}
 
 
-Folder = Annotated[Path, AfterValidator(_absolute)]
+Folder = Annotated[Place, PlainValidator(_folder), PlainSerializer(str, when_used="json")]
 Location = Annotated[str, Field(min_length=1), AfterValidator(_located)]
 # A tag in angle brackets picks one side of a union, and is left out of messages.
 Validation = Annotated[
@@ -144,14 +159,37 @@ class BatchSize(Section):
         return self
 
 
-class ClusterSize(Section):
-    workers: int | None = Field(None, ge=0, le=1 << 14)
-    sharding: Literal["ddp"] = "ddp"
+class ClusterOptions(Section):
+    workers: int | tuple[int, int] | None = None
+    sharding: Literal["ddp", "fsdp"] = "ddp"
+    retries: int = Field(3, ge=0)
+    wait: int = Field(900, ge=0)
+    timeout: int = Field(1800, ge=1, le=10**7)
+
+    @field_validator("workers", mode="before")
+    @classmethod
+    def _number_or_range(cls, given: Any) -> Any:
+        is_range = isinstance(given, list | tuple)
+        numbers = list(given) if is_range else [given, given]
+        are_whole = len(numbers) == 2 and all(re.fullmatch(r"[0-9]+", str(n)) for n in numbers)
+        if not (are_whole and is_range <= int(numbers[0]) <= int(numbers[1]) <= _MAX_WORKERS):
+            raise ValueError(
+                f"give a number from 0 to {_MAX_WORKERS:,}, or the least and the most, "
+                f"as in [2, 8], not {given}."
+            )
+        return given
 
 
 class Tracking(Section):
-    uri: str | None = Field(None, min_length=1)
+    uri: str | None = Field(None, min_length=1, repr=False)
     experiment: str = Field("samestep", min_length=1, max_length=256)
+
+    @field_validator("uri")
+    @classmethod
+    def _has_a_scheme(cls, uri: str) -> str:
+        if not re.match(r"(?!file:)[a-z][\w+.-]*://|databricks|arn:", uri):
+            raise ValueError("give a server or a database: http://HOST:5000, or sqlite:///FILE.")
+        return uri
 
     @field_serializer("uri")
     def _without_password(self, uri: str | None) -> str | None:
@@ -168,7 +206,7 @@ class Job(Section):
     model: Model
     batch: BatchSize = BatchSize()
     train: Training = Training()
-    cluster: ClusterSize = ClusterSize()
+    cluster: ClusterOptions = ClusterOptions()
     tracking: Tracking = Tracking()
 
     @field_validator("name")
@@ -237,11 +275,11 @@ class Job(Section):
         return self.data.max_length * max(1, len(self.task.sides))
 
     @property
-    def folder(self) -> Path:
+    def folder(self) -> Place:
         return self.output / self.name
 
     @property
-    def cache(self) -> Path:
+    def cache(self) -> Place:
         return self.data.cache or self.output / ".cache"
 
     @property
@@ -265,7 +303,3 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         nested = isinstance(value, dict) and prefix != "task."
         flat |= flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
     return flat
-
-
-def hide_passwords(text: str) -> str:
-    return re.sub(r"(://[^/:@\s]*:)\S*@", r"\1***@", text)

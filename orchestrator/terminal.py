@@ -10,6 +10,8 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from pipelines.errors import hide_passwords
+
 _LINE_SECONDS = 10
 
 Item = TypeVar("Item")
@@ -38,9 +40,15 @@ class Terminal:
     def __init__(self) -> None:
         # Bound now: while Ray runs, sys.stderr leads to its log file.
         self._console = Console(file=sys.stderr, markup=False, highlight=False, emoji=False)
+        self._said: set[str] = set()
 
     def say(self, text: str) -> None:
-        self._console.print(printable(text), soft_wrap=True)
+        self._console.print(printable(hide_passwords(text)), soft_wrap=True)
+
+    def say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self.say(text)
 
     @contextmanager
     def progress(self, title: str, total: int, done: int = 0) -> Iterator[Update]:

@@ -11,6 +11,7 @@ from typing import Any, Self
 import tokenizers
 import transformers
 
+from orchestrator.spec import readable
 from pipelines.errors import InputError, one_line
 from pipelines.sources.lines import read_whole
 from pipelines.tokenization import BERT_TOKENS, FAIRSEQ_TOKENS, Tokenizer
@@ -41,8 +42,8 @@ class TokenizerPair:
 
 
 def open_tokenizer(location: str, key: str = "tokenizer") -> StockTokenizer:
-    """`location` is an absolute path or a hub name, and `key` is where the job gives it."""
-    path = Path(location)
+    """`location` is an absolute path, a URI or a hub name, and `key` is where the job gives it."""
+    path = Path(location := readable(location, key))
     if not path.is_absolute():
         return _from_pretrained(location, key)
     if not path.exists():

@@ -10,10 +10,10 @@ Every name is a digest of what went in, so nothing is ever stale and writers nee
 import json
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,18 +21,20 @@ import pyarrow as pa
 
 from pipelines.dataset import PIECE_BYTES, Dataset, Piece
 from pipelines.errors import InputError, JobError
+from pipelines.places import Place, children, is_outage, open_arrow, side_by_side
 from pipelines.recipes import Examples, Recipe
 from pipelines.sources.records import group
-from pipelines.storage import atomic, digest, read_json, write_json
+from pipelines.storage import atomic, digest, read_sealed, remove_partial, write_sealed
 from pipelines.tally import Tally
 
 FORMAT = 1
 BLOCK_TOKENS = 1 << 18
+_ABANDONED_SECONDS = 24 * 3600  # after which a half-written shard is no longer being written
 
 Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
 """Like `map`, which is one: applies a function to items, wherever it likes, and keeps the order."""
 
-_BLOCKS = pa.schema(
+BLOCKS = pa.schema(
     {
         "shard": pa.string(),
         "index": pa.int32(),
@@ -43,19 +45,26 @@ _BLOCKS = pa.schema(
 )
 
 
+class DamagedCache(JobError):
+    """Its argument is the file. Once that is removed, `build` makes it anew."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} in the token cache is damaged. Delete it and run the command again."
+
+
 @dataclass(frozen=True)
 class Corpus:
     """A data set's examples in the cache. Only a name: each process loads what it needs."""
 
-    cache: Path
+    cache: Place
     key: str
 
     @classmethod
-    def of(cls, cache: Path, data: Dataset, recipe: Recipe) -> "Corpus":
+    def of(cls, cache: Place, data: Dataset, recipe: Recipe) -> "Corpus":
         return cls(cache, digest(FORMAT, data.key, recipe.key))
 
     @property
-    def manifest(self) -> Path:
+    def manifest(self) -> Place:
         return self.cache / "corpora" / f"{self.key}.arrow"
 
     @property
@@ -72,9 +81,14 @@ class Corpus:
         return Tally.from_json(json.loads(self.blocks.schema.metadata[b"tally"])).report()
 
     def is_built(self) -> bool:
-        return self.manifest.exists() and all(
-            _shard(self.cache, key).exists() for key in self.blocks["shard"].unique().to_pylist()
-        )
+        try:
+            if not self.manifest.exists():
+                return False
+            needed = self.blocks["shard"].unique().to_pylist()
+        except DamagedCache:
+            return False
+        present = {shard.name for shard in children(self.cache / "shards")}
+        return all(_shard(self.cache, key).name in present for key in needed)
 
     def sizes(self, unit: str) -> np.ndarray:
         """Each block's number of "examples" or "tokens"."""
@@ -82,17 +96,18 @@ class Corpus:
 
     def read(self, blocks: Sequence[int]) -> Examples:
         """The examples of those blocks, in that order."""
-        batches = []
-        for key, rows in groupby(self.blocks.take(list(blocks)).to_pylist(), lambda r: r["shard"]):
-            batches += _read_blocks(_shard(self.cache, key), list(rows))
-        return pa.concat_batches(batches)
+        rows = self.blocks.take(list(blocks)).to_pylist()
+        by_shard = [list(run) for _, run in groupby(rows, lambda row: row["shard"])]
+        read = side_by_side(partial(_read_blocks, self.cache), by_shard)
+        return pa.concat_batches([block for run in read for block in run])
 
 
-def build(cache: Path, data: Dataset, recipe: Recipe, mapper: Mapper = map) -> Corpus:
+def build(cache: Place, data: Dataset, recipe: Recipe, mapper: Mapper = map) -> Corpus:
     """Encodes the pieces that the cache lacks, and returns the corpus."""
     corpus = Corpus.of(cache, data, recipe)
     if corpus.is_built():
         return corpus
+    remove_partial(cache / "shards", _ABANDONED_SECONDS)
     encoding = recipe.key
     pieces = [
         (digest(FORMAT, file_key, piece.span, encoding), piece)
@@ -104,15 +119,20 @@ def build(cache: Path, data: Dataset, recipe: Recipe, mapper: Mapper = map) -> C
     blocks, tally = [], Tally()
     for shards in mapper(partial(_ensure_shards, cache, recipe), tasks):
         for shard in shards:
-            blocks.append(pa.RecordBatch.from_pylist(shard["blocks"], _BLOCKS))
+            blocks.append(pa.RecordBatch.from_pylist(shard["blocks"], BLOCKS))
             tally.add(Tally.from_json(shard["tally"]))
     require_examples(data, tally)
 
-    metadata = {"format": str(FORMAT), "tally": json.dumps(tally.to_json())}
-    manifest = pa.concat_batches(blocks).replace_schema_metadata(metadata)
+    write_manifest(corpus, pa.concat_batches(blocks), tally)
+    return corpus
+
+
+def write_manifest(corpus: Corpus, blocks: pa.RecordBatch, tally: Tally) -> None:
+    counted = json.dumps(tally.to_json())
+    metadata = {"format": str(FORMAT), "tally": counted, "seal": _seal(blocks, counted)}
+    manifest = blocks.replace_schema_metadata(metadata)
     with atomic(corpus.manifest) as path, pa.ipc.new_file(path, manifest.schema) as writer:
         writer.write(manifest)
-    return corpus
 
 
 def require_examples(data: Dataset, tally: Tally) -> None:
@@ -128,24 +148,31 @@ def require_examples(data: Dataset, tally: Tally) -> None:
     raise InputError(f"{data.name}: there is no text in {data.files[0].path}. Check the source.")
 
 
-def _shard(cache: Path, key: str) -> Path:
+def _shard(cache: Place, key: str) -> Place:
     return cache / "shards" / f"{key}.arrow"
 
 
+def _marker(cache: Place, key: str) -> Place:
+    return cache / "shards" / f"{key}.json"
+
+
 def _ensure_shards(
-    cache: Path, recipe: Recipe, pieces: Sequence[tuple[str, Piece]]
+    cache: Place, recipe: Recipe, pieces: Sequence[tuple[str, Piece]]
 ) -> list[dict[str, Any]]:
-    described = []
-    for key, piece in pieces:
-        shard = _shard(cache, key)
-        marker = shard.with_suffix(".json")
-        if not (marker.exists() and shard.exists()):
-            write_json(marker, _write_shard(shard, piece, recipe))
-        described.append(read_json(marker))
-    return described
+    return [
+        _described(cache, key) or _write_shard(cache, key, piece, recipe) for key, piece in pieces
+    ]
 
 
-def _write_shard(shard: Path, piece: Piece, recipe: Recipe) -> dict[str, Any]:
+def _described(cache: Place, key: str) -> dict[str, Any] | None:
+    """None if the shard is missing, or its marker is, or that is damaged."""
+    try:
+        return read_sealed(_marker(cache, key), FORMAT) if _shard(cache, key).exists() else None
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def _write_shard(cache: Place, key: str, piece: Piece, recipe: Recipe) -> dict[str, Any]:
     tally, rows = Tally(), list[dict[str, Any]]()
 
     def encoded() -> Iterator[Examples]:
@@ -154,18 +181,18 @@ def _write_shard(shard: Path, piece: Piece, recipe: Recipe) -> dict[str, Any]:
             tally.add(counted)
             yield examples
 
-    with atomic(shard) as path, path.open("wb") as sink:
+    with atomic(_shard(cache, key)) as path, path.open("wb") as sink:
         writer = None
         for block in _into_blocks(encoded()):
             writer = writer or pa.ipc.new_file(sink, block.schema)
             writer.write(block)
             sizes = {"examples": len(block), "tokens": int(block["length"].to_numpy().sum())}
-            rows.append(
-                {"shard": shard.stem, "index": len(rows), **sizes, "checksum": _checksum(block)}
-            )
+            rows.append({"shard": key, "index": len(rows), **sizes, "checksum": _checksum(block)})
         if writer:
             writer.close()
-    return {"format": FORMAT, "blocks": rows, "tally": tally.to_json()}
+    description = {"format": FORMAT, "blocks": rows, "tally": tally.to_json()}
+    write_sealed(_marker(cache, key), description)
+    return description
 
 
 def _into_blocks(chunks: Iterable[Examples]) -> Iterator[Examples]:
@@ -194,28 +221,39 @@ def _checksum(block: Examples) -> int:
     return crc
 
 
-def _read_blocks(shard: Path, rows: Sequence[dict[str, Any]]) -> list[Examples]:
-    try:
-        with pa.OSFile(str(shard)) as stream:
-            reader = pa.ipc.open_file(stream)
-            blocks = [reader.get_batch(row["index"]) for row in rows]
+def _seal(blocks: pa.RecordBatch, tally: str) -> str:
+    """A wrong count would shift the order. A wrong name shows anyway, as a missing shard."""
+    return digest(_checksum(blocks.drop_columns("shard")), tally)
+
+
+def _read_blocks(cache: Place, rows: Sequence[dict[str, Any]]) -> list[Examples]:
+    """The rows are of one shard."""
+    with _checked(_shard(cache, rows[0]["shard"])) as reader:
+        blocks = [reader.get_batch(row["index"]) for row in rows]
         for block, row in zip(blocks, rows, strict=True):
             block.validate(full=True)
             if _checksum(block) != row["checksum"]:
                 raise ValueError("wrong checksum")
-    except (pa.ArrowException, OSError, ValueError):
-        raise _damaged(shard) from None
     return blocks
 
 
 @lru_cache(maxsize=8)
 def _read_manifest(corpus: Corpus) -> pa.Table:
+    with _checked(corpus.manifest) as reader:
+        blocks = reader.get_batch(0)
+        blocks.validate(full=True)
+        metadata = blocks.schema.metadata
+        if _seal(blocks, metadata[b"tally"].decode()) != metadata[b"seal"].decode():
+            raise ValueError("wrong seal")
+    return pa.table(blocks)
+
+
+@contextmanager
+def _checked(file: Place) -> Iterator[pa.ipc.RecordBatchFileReader]:
     try:
-        with pa.OSFile(str(corpus.manifest)) as stream:
-            return pa.ipc.open_file(stream).read_all()
-    except (pa.ArrowException, OSError):
-        raise _damaged(corpus.manifest) from None
-
-
-def _damaged(path: Path) -> JobError:
-    return JobError(f"{path} in the token cache is damaged. Delete it and run the command again.")
+        with open_arrow(file) as stream:
+            yield pa.ipc.open_file(stream)
+    except (pa.ArrowException, OSError, ValueError, LookupError, TypeError) as error:
+        if isinstance(error, MemoryError) or is_outage(error):
+            raise
+        raise DamagedCache(file) from None

@@ -11,6 +11,7 @@ import numpy as np
 
 from pipelines.draws import mix, to_uniform
 from pipelines.errors import InputError
+from pipelines.places import side_by_side
 from pipelines.sources import FORMATS
 from pipelines.sources.columns import PAIR, TEXT, Fields, Wanted
 from pipelines.sources.discovery import discover
@@ -84,7 +85,8 @@ class Dataset:
     def file_keys(self) -> tuple[str, ...]:
         """For each file, a digest of all that decides which records it gives."""
         share = self.share and astuple(self.share)
-        return tuple(digest(digest(*file.fingerprint()), share) for file in self.files)
+        fingerprints = side_by_side(lambda file: file.fingerprint(), self.files)
+        return tuple(digest(digest(*fingerprint), share) for fingerprint in fingerprints)
 
     @property
     def key(self) -> str:

@@ -1,12 +1,13 @@
 """From a step's examples to each rank's share of them.
 
-The feed is made in *stretches* of consecutive steps. A stretch is an Arrow table with one row for
-each (step, rank), all of rank 0's rows first, so that cutting it evenly gives each rank its own.
+The feed is made in *stretches* of consecutive steps. For each rank, a stretch is an Arrow table
+with a row for each step.
 """
 
 import heapq
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from math import ceil
 
 import numpy as np
@@ -17,9 +18,9 @@ from pipelines.order import Order
 from pipelines.ragged import Ragged
 from pipelines.recipes import Examples, Recipe
 
-_STRETCH_TOKENS = 1 << 20
+_STRETCH_TOKENS, _STRETCH_TOKENS_PER_RANK = 1 << 20, 1 << 17  # whichever is more
 _MAX_STRETCH_STEPS = 128
-_FILLER = 0  # The step of the rows that fill the last stretch: Ray drops an uneven remainder.
+_USUAL_TASKS, _MAX_TASKS = 2048, 16384  # Ray keeps each in the driver.
 
 
 @dataclass(frozen=True)
@@ -37,37 +38,41 @@ class Feed:
     steps: range
     ranks: int = 1
 
+    @cached_property
+    def step_tokens(self) -> float:
+        order = self.order
+        return order.size * int(order.corpus.sizes("tokens").sum()) / order.epoch_size
+
     @property
     def stretch_steps(self) -> int:
-        step_tokens = (
-            self.order.size * self.order.corpus.sizes("tokens").sum() / self.order.epoch_size
-        )
-        return max(1, min(int(_STRETCH_TOKENS / step_tokens), _MAX_STRETCH_STEPS, len(self.steps)))
+        tokens = max(_STRETCH_TOKENS, self.ranks * _STRETCH_TOKENS_PER_RANK)
+        return max(1, min(int(tokens / self.step_tokens), _MAX_STRETCH_STEPS, len(self.steps)))
 
     @property
     def stretches(self) -> int:
         return ceil(len(self.steps) / self.stretch_steps)
 
+    @property
+    def tasks(self) -> list[range]:
+        """The stretches that each task makes: few tasks, but none much longer than a window."""
+        in_a_window = ceil(self.order.window_tokens / self.step_tokens / self.stretch_steps)
+        each = min(ceil(self.stretches / _USUAL_TASKS), in_a_window)
+        every = range(self.stretches)
+        return [every[start : start + each] for start in every[::each]]
+
+    def after(self, step: int) -> "Feed":
+        """From the next step on, as far as one group of workers is fed: a trillion tokens."""
+        most = max(_MAX_TASKS, int(_MAX_TASKS * self.order.window_tokens / self.step_tokens))
+        return replace(self, steps=range(step + 1, self.steps.stop)[:most])
+
     def global_batch(self, step: int) -> Examples:
         return self.recipe.collate(*self.order.select(step))
 
-    def stretch(self, index: int) -> pa.Table:
-        size = self.stretch_steps
-        steps = list(self.steps[index * size : (index + 1) * size])
+    def stretch(self, index: int) -> list[pa.Table]:
+        """By rank."""
+        steps = self.steps[index * self.stretch_steps : (index + 1) * self.stretch_steps]
         dealt = [deal(self.global_batch(step), self.ranks) for step in steps]
-        filler = size - len(steps)
-        dealt += [[dealt[0][0].slice(0, 0)] * self.ranks] * filler
-        shares = [shares[rank] for rank in range(self.ranks) for shares in dealt]
-        offsets = pa.array(np.cumsum([0, *map(len, shares)]), pa.int32())
-        return pa.table(
-            {
-                "step": np.tile(steps + [_FILLER] * filler, self.ranks),
-                "rank": np.repeat(np.arange(self.ranks), size),
-                "examples": pa.ListArray.from_arrays(
-                    offsets, pa.concat_batches(shares).to_struct_array()
-                ),
-            }
-        )
+        return [_rows(steps, rank, shares) for rank, shares in enumerate(zip(*dealt, strict=True))]
 
     def receive(self, rows: Iterable[pa.Table], rank: int) -> Iterator[Batch]:
         """Unpacks a rank's rows. Ray promises no order, so each must prove to be the one due."""
@@ -76,8 +81,6 @@ class Feed:
             for step, owner, examples in zip(
                 *table.select(["step", "rank", "examples"]).columns, strict=True
             ):
-                if step.as_py() == _FILLER:
-                    continue
                 if (step.as_py(), owner.as_py()) != (expected := next(due, None), rank):
                     raise RuntimeError(
                         f"Rank {rank} expected step {expected}, but got rank {owner}'s step {step}."
@@ -88,9 +91,13 @@ class Feed:
 
     def local(self, rank: int = 0) -> Iterator[Batch]:
         """A rank's batches, made in this process."""
-        size = self.stretch_steps
-        rows = (self.stretch(index).slice(rank * size, size) for index in range(self.stretches))
-        return self.receive(rows, rank)
+        return self.receive((self.stretch(index)[rank] for index in range(self.stretches)), rank)
+
+
+def _rows(steps: range, rank: int, shares: Sequence[Examples]) -> pa.Table:
+    offsets = pa.array(np.cumsum([0, *map(len, shares)]), pa.int32())
+    examples = pa.ListArray.from_arrays(offsets, pa.concat_batches(shares).to_struct_array())
+    return pa.table({"step": list(steps), "rank": [rank] * len(steps), "examples": examples})
 
 
 def deal(examples: Examples, ranks: int) -> list[Examples]:

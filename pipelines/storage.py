@@ -4,68 +4,127 @@ import hashlib
 import json
 import os
 import shutil
+import tempfile
+import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from pipelines.errors import InputError
+from pipelines.places import Place, S3Path
 
 WHOLE_HASH_BYTES = 64 << 20
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 16
 
 
+def atomic(path: Place, marker: str = "") -> AbstractContextManager[Path]:
+    """Yields a scratch path. The file or folder made there becomes `path` once it is stored.
+
+    S3 cannot rename a folder. There its file `marker` is the first to go and the last to come.
+    """
+    return _uploaded(path, marker) if isinstance(path, S3Path) else _renamed(path)
+
+
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yields a scratch path. The file or folder made there becomes `path` once it is on disk."""
+def _renamed(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
         yield scratch
         for written in (*scratch.rglob("*"), scratch):
-            _sync(written)
+            sync(written)
         if path.is_dir():
             # A rename cannot replace a folder, and deleting it in place could leave half of it.
             retired = path.rename(scratch.with_suffix(".old.partial"))
             scratch.rename(path)
-            _remove(retired)
+            remove(retired)
         else:
             scratch.replace(path)
-        _sync(path.parent)
+        sync(path.parent)
     finally:
-        _remove(scratch)
+        remove(scratch)
 
 
-def remove_partial(folder: Path) -> None:
-    """Deletes what killed writers left in `folder`. Only for a folder that nobody is writing to."""
+@contextmanager
+def _uploaded(path: S3Path, marker: str) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield (scratch := Path(folder, "scratch"))
+        if scratch.is_file():
+            path.upload(scratch)
+            return
+        remove(path / marker)
+        remove(path)
+        for file in sorted(scratch.rglob("*"), key=lambda file: file == scratch / marker):
+            if file.is_file():
+                (path / file.relative_to(scratch).as_posix()).upload(file)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Place) -> None:
+    """A file or a folder, if it is there."""
+    with suppress(FileNotFoundError):
+        if isinstance(path, S3Path):
+            (path.system.delete_dir if path.is_dir() else path.system.delete_file)(str(path.key))
+        elif path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def remove_partial(folder: Place, idle_seconds: float = 0) -> None:
+    """Deletes what killed writers left in `folder`, and have not touched for that long."""
     for leftover in folder.glob(".*.partial"):
-        _remove(leftover)
+        with suppress(OSError):
+            if not idle_seconds or leftover.stat().st_mtime_ns / 1e9 < time.time() - idle_seconds:
+                remove(leftover)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Place, content: bytes) -> None:
     with atomic(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+        scratch.write_bytes(content)
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_text(path: Place, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_json(path: Place, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Place) -> Any:
     return json.loads(path.read_bytes())
 
 
-def read_versioned(path: Path, version: int) -> dict[str, Any]:
-    """A JSON object of ours, unless a later release wrote it."""
-    try:
-        stored = read_json(path)
-        is_newer = stored["format"] > version
-    except (ValueError, TypeError, KeyError):
-        raise InputError(f"{path} is damaged. Restore it, or choose another name.") from None
-    if is_newer:
-        raise InputError(f"{path} has format {stored['format']}. Upgrade Samestep to open it.")
-    return stored
+def read_versioned(path: Place, version: int) -> dict[str, Any]:
+    """A JSON object of ours, unless a later release wrote it. Raises ValueError if it is not."""
+    match read_json(path):
+        case {"format": int(found)} if found > version:
+            raise InputError(f"{path} has format {found}. Upgrade Samestep to open it.")
+        case {"format": int()} as stored:
+            return dict(stored)
+    raise ValueError("it has no format")
+
+
+def write_sealed(path: Place, content: Mapping[str, Any]) -> None:
+    write_json(path, {**content, "seal": digest(content)})
+
+
+def read_sealed(path: Place, version: int) -> dict[str, Any]:
+    """Raises ValueError if any of it has changed."""
+    content = read_versioned(path, version)
+    if content.pop("seal", None) != digest(content):
+        raise ValueError("it is not as it was written")
+    return content
 
 
 def digest(*values: Any) -> str:
@@ -73,9 +132,11 @@ def digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def content_digest(path: Path) -> str:
+def content_digest(path: Place) -> str:
     """Hashes a file's size and bytes; above `WHOLE_HASH_BYTES`, evenly spaced samples of them."""
     size = path.stat().st_size
+    if isinstance(path, S3Path):
+        return digest(size, path.etag())
     with path.open("rb") as stream:
         if size <= WHOLE_HASH_BYTES:
             return digest(size, hashlib.file_digest(stream, "sha256").hexdigest())
@@ -84,18 +145,3 @@ def content_digest(path: Path) -> str:
             stream.seek(sample * (size - _SAMPLE_BYTES) // (_SAMPLES - 1))
             hashed.update(stream.read(_SAMPLE_BYTES))
         return digest(size, hashed.hexdigest())
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)

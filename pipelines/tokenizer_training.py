@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Literal, Self
 
 import tokenizers
@@ -11,6 +10,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from pipelines.cache import FORMAT
 from pipelines.dataset import Dataset
+from pipelines.places import Place
 from pipelines.section import Section, bad_key
 from pipelines.storage import digest
 from pipelines.tokenization import BERT_TOKENS, FAIRSEQ_TOKENS
@@ -30,7 +30,7 @@ class TrainedTokenizer(Section):
             raise bad_key("size", f"BPE has a token for every byte, so it needs at least {least}.")
         return self
 
-    def stored_at(self, cache: Path, data: Dataset, field: str | None) -> Path:
+    def stored_at(self, cache: Place, data: Dataset, field: str | None) -> Place:
         """`field` is the one that it is trained on, or None for all."""
         key = digest(FORMAT, self.model_dump(), data.key, *filter(None, [field]))
         return cache / "tokenizers" / f"{key}.json"

@@ -1,20 +1,35 @@
 import io
 import json
+import logging
 import os
 import random
 import signal
 import sys
+import uuid
 
 import pytest
 from hypothesis import settings
 
 from jobs.python_help import paragraphs
 from orchestrator.cli import main
+from orchestrator.local_ray import environment
 from orchestrator.tokenizer import as_stock, for_data
+from pipelines.places import place
 from pipelines.tokenizer_training import TrainedTokenizer
-from tests.support import ROOT, TINY, TINY_SEQ2SEQ, aligned, lines_of, write_csv, write_lines
+from tests.support import (
+    ROOT,
+    TINY,
+    TINY_SEQ2SEQ,
+    aligned,
+    free_port,
+    lines_of,
+    write_csv,
+    write_lines,
+)
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ.pop("RAY_ADDRESS", None)  # The tests start their own Ray, and never join the user's.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -172,6 +187,37 @@ def answers(causal, parallel, tmp_path):
     data = {"train": str(table), "valid": 0.1, "max_length": 32}
     job = causal | {"task": {"type": "answers:Answers"}, "data": data}
     return write_lines(tmp_path / "answers.yaml", [json.dumps(job)])
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    """moto's, on loopback. From here on every client in the tests' processes goes to it."""
+    from moto.server import ThreadedMotoServer
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = ThreadedMotoServer("127.0.0.1", port := free_port(), verbose=False)
+    server.start()
+    with environment(
+        AWS_ENDPOINT_URL=f"http://127.0.0.1:{port}",
+        AWS_ACCESS_KEY_ID="dummy",
+        AWS_SECRET_ACCESS_KEY="dummy-secret-key",
+        AWS_DEFAULT_REGION="us-east-1",
+        AWS_ENDPOINT_URL_S3=None,
+        AWS_SESSION_TOKEN=None,
+        AWS_PROFILE=None,
+    ):
+        yield
+    server.stop()
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch, tmp_path):
+    import boto3
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "copies"))
+    monkeypatch.setattr("orchestrator.folder_lock.BEAT_SECONDS", 0.4)
+    boto3.client("s3").create_bucket(Bucket=(name := uuid.uuid4().hex))
+    return place(f"s3://{name}")
 
 
 @pytest.fixture

@@ -2,6 +2,8 @@
 
 import csv
 import os
+import socket
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +11,7 @@ import lmdb
 import pyarrow as pa
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load
 
 import orchestrator
 from orchestrator.inputs import Inputs, training_feed
@@ -19,6 +21,7 @@ from orchestrator.terminal import Terminal
 from orchestrator.training.learner import Learner
 from pipelines.cache import build
 from pipelines.dataset import Dataset
+from pipelines.places import place
 from pipelines.recipes.classification import ClassificationOptions
 from pipelines.recipes.masked_lm import MaskedLMOptions, MaskedLMRecipe
 from pipelines.sources.records import File, Records
@@ -58,6 +61,11 @@ def hub(name):
     except Exception as error:
         missing(f"needs {name} from the Hugging Face hub: {type(error).__name__}")
     return name
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def write_lines(path, lines):
@@ -124,7 +132,9 @@ def steps_of(run):
 
 
 def assert_same_weights(run, other, tolerance=0.0):
-    weights = [load_file(folder / "model" / "model.safetensors") for folder in (run, other)]
+    weights = [
+        load((folder / "model" / "model.safetensors").read_bytes()) for folder in (run, other)
+    ]
     torch.testing.assert_close(*weights, rtol=0, atol=tolerance)
 
 
@@ -147,19 +157,28 @@ def batch_of(job, *overrides, step=1):
 
 
 def folder_of(job):
-    return Path(job["output"], job["name"])
+    return place(job["output"]) / job["name"]
+
+
+@contextmanager
+def before_step(step, act):
+    take_step = Learner.step
+
+    def act_and_step(learner, batch):
+        if batch.step == step:
+            act()
+        return take_step(learner, batch)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Learner, "step", act_and_step)
+        yield
 
 
 def run_until(step, job, overrides=(), error=KeyboardInterrupt):
-    take_step = Learner.step
+    def fail():
+        raise error
 
-    def step_or_fail(learner, batch):
-        if batch.step == step:
-            raise error
-        return take_step(learner, batch)
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(error):
-        patch.setattr(Learner, "step", step_or_fail)
+    with before_step(step, fail), pytest.raises(error):
         orchestrator.run(job, overrides)
     return RunFolder(folder_of(job)).summary()
 

@@ -8,8 +8,9 @@ from typing import Any, Self
 import torch
 import transformers
 
+from orchestrator.models.driver import checkpoint_activations
 from orchestrator.models.encoders import first_position, token_types
-from orchestrator.spec import Job
+from orchestrator.spec import Job, readable
 from orchestrator.tokenizer import StockTokenizer, TokenizerPair, save_tokenizer
 from pipelines.errors import InputError, one_line, suggest
 from pipelines.tokenization import Tokenizer
@@ -40,7 +41,7 @@ class Blueprint:
     def of(cls, auto_class: str, job: Job, tokenizer: Tokenizer, **from_task: Any) -> Self:
         spec, auto = job.model, getattr(transformers, auto_class)
         base = (
-            _load_config(spec.pretrained)
+            _load_config(readable(spec.pretrained, "model.pretrained"))
             if spec.pretrained
             else _default_config(str(spec.architecture))
         )
@@ -77,7 +78,13 @@ class Blueprint:
                 f"data.max_length: {job.data.max_length} is beyond the model's {positions} "
                 f"positions. Lower it{other_fix}."
             )
+        _check_sharding(job, config, outline)
         return cls(auto_class, config, spec.pretrained, positions, labels)
+
+    @property
+    def source(self) -> str:
+        """The pretrained model's hub name, or its folder on this machine."""
+        return readable(self.pretrained or "", "model.pretrained")
 
     @property
     def default_lr(self) -> float:
@@ -96,7 +103,7 @@ class Blueprint:
             return auto.from_config(config, **options), []
         try:
             stock, loading = auto.from_pretrained(
-                self.pretrained,
+                self.source,
                 config=config,
                 output_loading_info=True,
                 ignore_mismatched_sizes=bool(self.trained_labels),  # a head for other labels
@@ -213,6 +220,17 @@ def _check_heads(config: Any) -> None:
                 f"{own_name('hidden_size', 'hidden_size')}, {width}"
                 f"{', into even widths' if rotary else ''}. Change one of the two."
             )
+
+
+def _check_sharding(job: Job, config: Any, outline: Any) -> None:
+    if job.train.activation_checkpointing:
+        checkpoint_activations(outline)
+    drops = (key for key, value in config.to_dict().items() if "layerdrop" in key and value)
+    if job.cluster.sharding == "fsdp" and (key := next(drops, None)):
+        raise InputError(
+            f"model.config.{key}: with cluster.sharding: fsdp, every worker must run every layer. "
+            "Set it to 0."
+        )
 
 
 def _outline(auto: Any, config: Any) -> Any:

@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy, linear
 from torch.utils.checkpoint import checkpoint
 
 from orchestrator.models.chunked_loss import CHUNK, chunked_cross_entropy
-from orchestrator.models.driver import Driver, padding_in, rectangles
+from orchestrator.models.driver import Driver
 from pipelines.masking import NO_TARGET
 from pipelines.ragged import Ragged
 
@@ -57,8 +57,10 @@ class Decoder(Driver, ABC):
         """The sum over the targets."""
         batch = batch.longest_first()
         if not self.has_plain_head:
+            if self.in_one_pass:
+                return self._stock_loss(batch, smoothing)
             # Small rectangles, each computed again for its gradient, keep the logits as few.
-            parts = map(batch.take, rectangles(*batch.sides, tokens=CHUNK))
+            parts = map(batch.take, self.rectangles(*batch.sides, tokens=CHUNK))
             losses = (
                 checkpoint(self._stock_loss, p, smoothing, use_reentrant=False) for p in parts
             )
@@ -71,7 +73,7 @@ class Decoder(Driver, ABC):
         if self.packed:
             return 0
         tokens = np.inf if self.has_plain_head else CHUNK
-        return padding_in(*batch.longest_first().sides, tokens=tokens)
+        return self.padding_in(*batch.longest_first().sides, tokens=tokens)
 
     def features(self, batch: Sequences) -> torch.Tensor:
         """What the head is given [tokens, width]. The head itself then gets no token."""
@@ -85,7 +87,7 @@ class Decoder(Driver, ABC):
             if self.packed:
                 self.run_packed(batch)
                 return given[0].squeeze(0)
-            parts = [batch.take(rows) for rows in rectangles(*batch.sides)]
+            parts = [batch.take(rows) for rows in self.rectangles(*batch.sides)]
             for part in parts:
                 self.run_padded(part)
         return torch.cat(list(map(self._unpad, given, parts)))

@@ -1,6 +1,7 @@
 """What all ways of driving a stock model share: the choice between unpadded and padded."""
 
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
@@ -24,6 +25,15 @@ class Driver(torch.nn.Module):
         super().__init__()
         self.stock, self._stock_attention = stock, stock.config._attn_implementation
         self.packed = False
+        self.in_one_pass = False  # whether a micro-batch must be one rectangle, as FSDP needs
+
+    def rectangles(self, *sides: np.ndarray, tokens: float = np.inf) -> Iterable[slice]:
+        return [slice(0, len(sides[0]))] if self.in_one_pass else rectangles(*sides, tokens=tokens)
+
+    def padding_in(self, *sides: np.ndarray, tokens: float = np.inf) -> int:
+        """Of those rectangles."""
+        runs = (side[rows] for rows in self.rectangles(*sides, tokens=tokens) for side in sides)
+        return sum(int((lengths.max() - lengths).sum()) for lengths in runs)
 
     @property
     def device(self) -> torch.device:
@@ -100,10 +110,24 @@ def rectangles(*sides: np.ndarray, tokens: float = np.inf) -> Iterator[slice]:
         yield slice(start, len(sides[0]))
 
 
-def padding_in(*sides: np.ndarray, tokens: float = np.inf) -> int:
-    """Of those rectangles."""
-    runs = (side[rows] for rows in rectangles(*sides, tokens=tokens) for side in sides)
-    return sum(int((lengths.max() - lengths).sum()) for lengths in runs)
+def repeated_layers(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """Those that transformers marks as such. ALBERT's one shared layer is not among them."""
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    return [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
+
+
+def checkpoint_activations(model: torch.nn.Module) -> None:
+    """Each layer then keeps only its input, and runs again for its gradient."""
+    stock: Any = getattr(model, "stock", model)
+    if not (repeated_layers(model) and getattr(stock, "supports_gradient_checkpointing", False)):
+        raise InputError(
+            "train.activation_checkpointing: this model has no layers that transformers can run "
+            "again. Remove the key, and lower batch.micro_tokens instead."
+        )
+    # Its new name is not in all the releases of transformers that we support.
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        stock.gradient_checkpointing_enable({"use_reentrant": False})
 
 
 def probe_examples(tokenizer: Tokenizer, max_length: int) -> Ragged:

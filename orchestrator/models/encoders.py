@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from orchestrator.models.driver import Driver, padding_in, probe_examples, rectangles
+from orchestrator.models.driver import Driver, probe_examples
 from pipelines.ragged import Ragged
 from pipelines.tokenization import Tokenizer
 
@@ -47,7 +47,7 @@ class Encoder(Driver, ABC):
         self, ids: Ragged, types: np.ndarray | None
     ) -> Iterator[tuple[torch.Tensor, np.ndarray]]:
         """For each rectangle, the stock logits and each cell's flat place, or -1 for padding."""
-        for rows in rectangles(ids.lengths):
+        for rows in self.rectangles(ids.lengths):
             columns = np.arange(ids.lengths[rows].max())
             real = columns < ids.lengths[rows, None]  # [rows, width]
             places = np.where(real, ids.offsets[rows, None] + columns, -1)
@@ -61,7 +61,7 @@ class Encoder(Driver, ABC):
         return {"input_ids": self.tensor(ids), **typed}
 
     def padding(self, ids: Ragged) -> int:
-        return 0 if self.packed else padding_in(ids.lengths)
+        return 0 if self.packed else self.padding_in(ids.lengths)
 
     def choose_path(self, tokenizer: Tokenizer, max_length: int) -> str:
         """Goes unpadded if that gives the stock logits on a few examples. Says which it chose."""

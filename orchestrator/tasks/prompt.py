@@ -74,7 +74,7 @@ class Prompt(Labelling):
             save_file({"soft": model.soft.detach()}, folder / SOFT_TOKENS)
 
     def _stored_soft_tokens(self) -> Path | None:
-        path = Path(self.blueprint.pretrained or "", SOFT_TOKENS)
+        path = Path(self.blueprint.source, SOFT_TOKENS)
         return path if path.is_absolute() and path.exists() else None
 
 

@@ -1,77 +1,138 @@
 """Checkpoints: a folder for each step, which counts once its `commit.json` is there.
 
-    step-00000500/model.safetensors        by parameter name
-    step-00000500/optimizer.safetensors    by parameter name and key, as in NAME/exp_avg
-    step-00000500/commit.json              the format's version, the step, and the best so far
+    step-00000500/rank-00003-0-ID.safetensors   some rows of some tensors, each as NAME@FIRST_ROW
+    step-00000500/commit.json                   the format, the step, the best so far, the files
 
-There is no state of the data order or of a random generator to keep: both follow from the step.
+A tensor is a weight, by its name, or the optimizer's state for one, as in NAME/exp_avg. There is no
+state of the data order or of a random generator to keep: both follow from the step. No file is
+written twice, so a worker that outlives its driver cannot spoil the work of the next.
 """
 
-import shutil
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any
+import re
+import uuid
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import safetensors.torch
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, load_model, save_file, save_model
 
 from orchestrator.training.best import Best
-from orchestrator.training.optimizers import Optimizer
-from pipelines.errors import JobError, one_line
-from pipelines.storage import atomic, read_versioned, write_json
+from orchestrator.training.ranks import Ranks
+from pipelines.errors import JobError
+from pipelines.places import Place, children
+from pipelines.sources.records import group
+from pipelines.storage import read_sealed, remove, write_bytes, write_sealed
 
 FORMAT = 1
+_FILE_BYTES = 1 << 29
+_COMMIT, _DAMAGED = "commit.json", "damaged"
+
+
+class Rows(NamedTuple):
+    """Of the tensor `name`, from row `first` on. One with no dimensions is whole."""
+
+    name: str
+    first: int
+    values: torch.Tensor
+
+
+class DamagedCheckpoint(JobError):
+    """Its arguments are the step, and the file."""
+
+    def __str__(self) -> str:
+        return f"{self.args[1]} is damaged or gone, and the run needs it. Restore it."
 
 
 @dataclass(frozen=True)
 class Checkpoints:
-    folder: Path
+    folder: Place
 
     def steps(self) -> list[int]:
-        markers = self.folder.glob("step-*[0-9]/commit.json")
-        return sorted(int(marker.parent.name.removeprefix("step-")) for marker in markers)
+        return sorted(step for step in self._begun() if self.has(step))
+
+    def has(self, step: int) -> bool:
+        return (self._path(step) / _COMMIT).exists()
 
     def latest(self) -> int:
         """The last step saved, or 0."""
-        return max(self.steps(), default=0)
+        return next(filter(self.has, sorted(self._begun(), reverse=True)), 0)
 
     def best(self, step: int) -> Best:
         """As of the checkpoint of `step`, or of none for 0."""
         return Best(**self._commit(step)["best"]) if step else Best()
 
-    def save(self, step: int, model: torch.nn.Module, optimizer: Optimizer, best: Best) -> None:
-        with atomic(self._path(step)) as scratch:
-            scratch.mkdir()
-            save_model(model, str(scratch / "model.safetensors"))
-            save_file(optimizer.state(), scratch / "optimizer.safetensors")
-            write_json(
-                scratch / "commit.json", {"format": FORMAT, "step": step, "best": asdict(best)}
-            )
+    def write(self, step: int, rank: int, share: Sequence[Rows]) -> dict[str, int]:
+        """A rank's part. Returns each file's checksum."""
+        files = {}
+        for number, some in enumerate(group(share, lambda rows: rows.values.nbytes, _FILE_BYTES)):
+            content = safetensors.torch.save({f"{r.name}@{r.first}": r.values for r in some})
+            name = f"rank-{rank:05d}-{number}-{uuid.uuid4().hex[:8]}.safetensors"
+            write_bytes(self._path(step) / name, content)
+            files[name] = zlib.crc32(content)
+        return files
+
+    def commit(self, step: int, files: Mapping[str, int], best: Mapping[str, Any]) -> None:
+        listed = dict(sorted(files.items()))
+        content = {"format": FORMAT, "step": step, "best": best, "files": listed}
+        write_sealed(self._path(step) / _COMMIT, content)
+        for stray in children(self._path(step)):
+            if stray.name not in (*files, _COMMIT):
+                remove(stray)
+
+    def read(self, step: int, ranks: Ranks) -> Iterator[Rows]:
+        """Gives all of it to every rank. The ranks take turns, so that each file is read once."""
+        files = list(self._commit(step)["files"].items())
+        for start in range(0, len(files), ranks.size):
+            turn = files[start : start + ranks.size]
+            own = self._sound(step, *turn[ranks.rank]) if ranks.rank < len(turn) else None
+            for reader, (name, _) in enumerate(turn):
+                if (content := ranks.from_rank(reader, own)) is None:
+                    raise DamagedCheckpoint(step, self._path(step) / name)
+                for key, values in safetensors.torch.load(content).items():
+                    tensor, _, first = key.rpartition("@")
+                    yield Rows(tensor, int(first), values)
+
+    def set_aside(self, step: int) -> None:
+        """It no longer counts, but its files stay until the run has passed it."""
+        write_bytes(self._path(step) / _DAMAGED, b"")
+        remove(self._path(step) / _COMMIT)
 
     def prune(self, keep: int) -> None:
         """Leaves the newest, and for each of those the best one that it knows."""
-        steps = self.steps()
-        kept = {*steps[-keep:], *(self.best(step).step for step in steps[-keep:])}
-        for old in (step for step in steps if step not in kept):
-            # Renamed first, so that a kill leaves no half of a checkpoint under a good name.
-            shutil.rmtree(self._path(old).rename(self.folder / f".{old}.partial"))
+        newest = self.steps()[-keep:]
+        kept = set(newest)
+        for step in newest:
+            with suppress(DamagedCheckpoint):
+                kept.add(self.best(step).step)
+        for old in (step for step in self._begun() if step < newest[-1] and step not in kept):
+            remove(self._path(old) / _COMMIT)  # first, so that a kill leaves no half that counts
+            remove(self._path(old))
 
-    def load(self, step: int, model: torch.nn.Module, optimizer: Optimizer) -> None:
-        path = self._path(step)
-        self._commit(step)
-        try:
-            load_model(model, path / "model.safetensors")
-            optimizer.restore(load_file(path / "optimizer.safetensors"))
-        except (SafetensorError, OSError) as error:
-            raise JobError(
-                f"{path} is damaged: {one_line(error)}. Delete it to resume from an earlier step."
-            ) from None
+    def sweep(self) -> None:
+        """Removes what was never committed. Only while no worker is at work."""
+        for step in self._begun():
+            if not (self.has(step) or (self._path(step) / _DAMAGED).exists()):
+                with suppress(OSError):  # A worker that is being killed may add a file.
+                    remove(self._path(step))
+
+    def _sound(self, step: int, name: str, checksum: int) -> bytes | None:
+        with suppress(FileNotFoundError):
+            if zlib.crc32(content := (self._path(step) / name).read_bytes()) == checksum:
+                return content
+        return None
 
     def _commit(self, step: int) -> dict[str, Any]:
-        if not (marker := self._path(step) / "commit.json").exists():
-            raise JobError(f"{marker.parent} is gone, and the run needs it. Restore it.")
-        return read_versioned(marker, FORMAT)
+        try:
+            return read_sealed(marker := self._path(step) / _COMMIT, FORMAT)
+        except (FileNotFoundError, ValueError):
+            raise DamagedCheckpoint(step, marker) from None
 
-    def _path(self, step: int) -> Path:
+    def _begun(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in children(self.folder))
+        return [int(name[1]) for name in names if name]
+
+    def _path(self, step: int) -> Place:
         return self.folder / f"step-{step:08d}"

@@ -1,30 +1,23 @@
-"""A run's `metrics.jsonl`: rank 0 appends to it, and the driver reads it as it grows.
+"""A run's `metrics.jsonl`, which the driver appends to.
 
-Every row has a `step`, and `train` (that step's result), `metrics` with `details`, or a `note`.
+Every row has a `step`, and one of: `train` (that step's result), `metrics` with `details`, a
+`note`, the `baselines`, or the `best` step's scores.
 """
 
 import json
-import os
+import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-Row = dict[str, Any]
+from orchestrator.training.reports import Row
+from pipelines.places import Place
 
 
 @dataclass
-class Journal:
-    path: Path
+class JournalReader:
+    path: Place
     _read_bytes: int = 0
-
-    def append(self, step: int, **content: Any) -> None:
-        with self.path.open("a", encoding="utf-8") as stream:
-            stream.write(json.dumps({"step": step, **content}) + "\n")
-
-    def sync(self) -> None:
-        with self.path.open("ab") as stream:
-            os.fsync(stream.fileno())
 
     def new_rows(self) -> Iterator[Row]:
         """The whole rows that this object has not given yet."""
@@ -34,11 +27,24 @@ class Journal:
                 self._read_bytes += len(line)
                 yield json.loads(line)
 
+
+@dataclass
+class Journal:
+    path: Path
+    rewinds: int = 0  # When this changes, a reader must start again.
+    lock: threading.Lock = field(default_factory=threading.Lock)  # of a reader in another thread
+
+    def reader(self) -> JournalReader:
+        return JournalReader(self.path)
+
+    def append(self, row: Row) -> None:
+        with self.path.open("a", encoding="utf-8") as stream:
+            stream.write(json.dumps(row) + "\n")
+
     def rewind(self, step: int) -> None:
         """Forgets what came after the checkpoint of `step`, as it will be done again."""
-        self.path.touch()
         kept = 0
-        with self.path.open("r+b") as stream:
+        with self.lock, self.path.open("r+b") as stream:
             for line in stream if step else ():
                 # After a power cut, the unsynced end of a file may hold anything.
                 try:
@@ -48,3 +54,4 @@ class Journal:
                     break
                 kept += len(line)
             stream.truncate(kept)
+            self.rewinds += 1

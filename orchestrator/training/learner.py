@@ -5,13 +5,17 @@ from dataclasses import dataclass
 
 import torch
 
+from orchestrator.models.driver import checkpoint_activations
 from orchestrator.tasks import Task
+from orchestrator.training import state
+from orchestrator.training.checkpoints import Checkpoints, Rows
 from orchestrator.training.optimizers import Optimizer
 from orchestrator.training.options import Schedule
 from orchestrator.training.ranks import Ranks
+from orchestrator.training.sharding import Replicated, Sharded
 from pipelines.draws import mix
 from pipelines.errors import JobError
-from pipelines.feed import Batch, checksum, micro_batches
+from pipelines.feed import Batch, checksum
 
 
 @dataclass(frozen=True)
@@ -34,27 +38,20 @@ class Learner:
         self.model, self.notes = task.build(ranks.device)
         for parameter in self.model.parameters():
             ranks.copy_leader(parameter.detach())
+        if schedule.options.activation_checkpointing:
+            checkpoint_activations(self.model)
+        self.is_sharded = task.job.cluster.sharding == "fsdp" and ranks.size > 1
+        self.sharding = (Sharded if self.is_sharded else Replicated)(self.model, task, ranks)
         self.optimizer = Optimizer(self.model, schedule.options)
         precision = schedule.options.precision
         self.bf16 = precision == "bf16" or (precision == "auto" and _has_bf16(ranks.device))
 
-        # All gradients are views of one buffer, which is summed over the ranks once a step.
-        # DistributedDataParallel regroups its buckets after the first step of a process, which
-        # changes the order of the sums, and so a resumed run would not be bit-exact.
-        parameters = self.optimizer.parameters.values()
-        sizes = [parameter.numel() for parameter in parameters]
-        self._gradient = torch.zeros(sum(sizes), device=ranks.device)
-        self._shares = self._gradient.split(sizes)
-        for parameter, share in zip(parameters, self._shares, strict=True):
-            parameter.grad = share.view_as(parameter)
-
     def step(self, batch: Batch) -> StepResult:
         loss, targets, tokens, padding, digest = self.ranks.add_up(self._backward(batch)).tolist()
-        gradient = self.ranks.add_up(self._gradient).div_(max(targets, 1))
-        norm = torch.nn.utils.get_total_norm(self._shares).item()
+        norm = self.sharding.average(max(int(targets), 1))
         require_finite(batch.step, {"loss": loss, "gradient": norm})
         if 0 < (clip := self.schedule.options.clip) < norm:
-            gradient.mul_(clip / norm)
+            self.sharding.scale(clip / norm)
         lr = self.schedule.lr(batch.step)
         self.optimizer.step(lr)
         mean = loss / targets if targets else None
@@ -62,16 +59,24 @@ class Learner:
             mean, int(targets), int(tokens), int(padding), int(digest) % 2**32, norm, lr
         )
 
+    def snapshot(self, step: int) -> list[Rows]:
+        share = state.snapshot(self.model, self.optimizer, self.ranks)
+        weights = (rows.values for rows in share if "/" not in rows.name and rows.values.numel())
+        require_finite(step, {"size of the weights": sum(w.abs().max().item() for w in weights)})
+        return share
+
+    def load(self, checkpoints: Checkpoints, step: int) -> None:
+        state.restore(self.model, self.optimizer, checkpoints.read(step, self.ranks), self.ranks)
+
     def _backward(self, batch: Batch) -> torch.Tensor:
-        """Leaves the gradient of this rank's summed loss in the buffer, and returns its counts."""
+        """Takes the gradient of this rank's summed loss, and returns that loss and its counts."""
         job, device = self.task.job, self.ranks.device
         torch.manual_seed(int(mix(job.seed, "dropout", batch.step, self.ranks.rank)[0]))
         self.model.train()
-        self._gradient.zero_()
         total, targets, padding = torch.zeros((), dtype=torch.float64, device=device), 0, 0
-        for examples in micro_batches(batch.examples, job.micro_tokens):
+        for forward in self.sharding.passes(batch.examples):
             with torch.autocast(device.type, torch.bfloat16, enabled=self.bf16):
-                loss = self.task.loss(self.model, examples)
+                loss = forward()
             loss.total.backward()
             total += loss.total.detach()
             targets, padding = targets + loss.count, padding + loss.padding

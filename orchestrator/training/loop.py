@@ -2,17 +2,18 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from orchestrator.run_folder import RunFolder
+from orchestrator.run_folder import MODEL_MARKER, RunFolder
 from orchestrator.tasks import Task
 from orchestrator.training.best import Best
 from orchestrator.training.evaluation import ValidationSets, evaluate
 from orchestrator.training.learner import Learner, require_finite
 from orchestrator.training.options import Schedule
 from orchestrator.training.ranks import Ranks
+from orchestrator.training.reports import Ended, Link
+from orchestrator.training.saver import Saver
 from pipelines.feed import Batch
 from pipelines.storage import atomic
 
@@ -25,66 +26,71 @@ class Assignment:
     schedule: Schedule
     folder: RunFolder
     resume_from: int  # a checkpoint's step, or 0
+    until: int  # the last step that these workers are fed
 
 
 def train(
-    assignment: Assignment, batches: Iterable[Batch], valid: ValidationSets, ranks: Ranks
+    assignment: Assignment,
+    batches: Iterable[Batch],
+    valid: ValidationSets,
+    ranks: Ranks,
+    link: Link,
 ) -> None:
-    with assignment.folder.writing() if ranks.leads else nullcontext():
-        _train(assignment, batches, valid, ranks)
+    task, schedule, checkpoints = (
+        assignment.task,
+        assignment.schedule,
+        assignment.folder.checkpoints,
+    )
+    step, patience = assignment.resume_from, schedule.options.patience
+    learner, best = Learner(task, schedule, ranks), checkpoints.best(step)
+    if step:
+        learner.load(checkpoints, step)
 
-
-def _train(
-    assignment: Assignment, batches: Iterable[Batch], valid: ValidationSets, ranks: Ranks
-) -> None:
-    task, schedule, folder = assignment.task, assignment.schedule, assignment.folder
-    learner, best = Learner(task, schedule, ranks), folder.checkpoints.best(assignment.resume_from)
-    if assignment.resume_from:
-        folder.checkpoints.load(assignment.resume_from, learner.model, learner.optimizer)
-
-    def record(step: int, **content: Any) -> None:
+    def record(**content: Any) -> None:
         if ranks.leads:
-            folder.journal.append(step, **content)
+            link.post({"step": step, **content})
 
-    def validate(step: int) -> dict[str, float]:
-        evaluation = evaluate(task, learner.model, valid, ranks)
+    def validate() -> dict[str, float]:
+        with learner.sharding.whole() as model:
+            evaluation = evaluate(task, model, valid, ranks)
         require_finite(step, evaluation.metrics)
-        record(step, **asdict(evaluation))
+        record(**asdict(evaluation))
         return evaluation.metrics
 
     for note in [*task.notes, *learner.notes, _describe(learner)]:
-        record(assignment.resume_from, note=note)
-    patience = schedule.options.patience
-    for batch, asked, given in _timed(() if best.exhausts(patience) else batches):
-        result = learner.step(batch)
-        times = {"seconds": time.perf_counter() - asked, "waited": given - asked}
-        record(batch.step, train=asdict(result) | times)
-        if valid and schedule.evaluates_at(batch.step):
-            best = best.after(batch.step, validate(batch.step), task)
-        if schedule.saves_at(batch.step) or best.step == batch.step or best.exhausts(patience):
-            _save(batch.step, learner, best, folder)
-        if best.exhausts(patience):
-            break
+        record(note=note)
+    with Saver(learner, checkpoints, link) as saver:
+        for batch, asked, given in _timed(() if best.exhausts(patience) else batches):
+            step, result = batch.step, learner.step(batch)
+            times = {"seconds": time.perf_counter() - asked, "waited": given - asked}
+            record(train=asdict(result) | times)
+            if valid and schedule.evaluates_at(step):
+                best = best.after(step, validate(), task)
+            pauses = ranks.any(ranks.leads and link.wants_pause())
+            ends = pauses or step == assignment.until or best.exhausts(patience)
+            if ends or schedule.saves_at(step) or best.step == step:
+                saver.save(step, best)
+            if ends:
+                break
+            saver.check()
     if valid and schedule.steps == 0:
-        validate(0)
-    if ranks.leads:
-        _export(learner, best, folder)
+        validate()
+    if finished := step == schedule.steps or best.exhausts(patience):
+        _export(step, learner, best, assignment.folder, link)
+    link.post(Ended(finished))
 
 
-def _save(step: int, learner: Learner, best: Best, folder: RunFolder) -> None:
-    largest = sum(weights.detach().abs().max().item() for weights in learner.model.parameters())
-    require_finite(step, {"size of the weights": largest})
-    if learner.ranks.leads:
-        folder.journal.sync()
-        folder.checkpoints.save(step, learner.model, learner.optimizer, best)
-        folder.checkpoints.prune(learner.schedule.options.keep_checkpoints)
-
-
-def _export(learner: Learner, best: Best, folder: RunFolder) -> None:
+def _export(step: int, learner: Learner, best: Best, folder: RunFolder, link: Link) -> None:
+    while learner.ranks.leads and step and not folder.checkpoints.has(step):
+        link.wants_pause()  # which ends the wait if the driver is gone
+        time.sleep(0.05)
     if best.misses:
-        folder.checkpoints.load(best.step, learner.model, learner.optimizer)
-    with atomic(folder.model) as scratch:
-        learner.task.export(learner.model, scratch)
+        learner.ranks.any(False)  # The others wait for that commit here.
+        learner.load(folder.checkpoints, best.step)
+    with learner.sharding.whole() as model:
+        if learner.ranks.leads:
+            with atomic(folder.model, MODEL_MARKER) as scratch:
+                learner.task.export(model, scratch)
 
 
 def _timed(batches: Iterable[Batch]) -> Iterator[tuple[Batch, float, float]]:
@@ -101,4 +107,5 @@ def _describe(learner: Learner) -> str:
     workers = f"{ranks.size} {ranks.device.type.upper()} worker{'s' * (ranks.size > 1)}"
     learning = sum(weights.numel() for weights in learner.optimizer.parameters.values())
     frozen = f", of which {learning:,} learn" if learning < count else ""
-    return f"{count:,} parameters{frozen}, in {'bf16' if learner.bf16 else 'fp32'} on {workers}."
+    precision, held = "bf16" if learner.bf16 else "fp32", ", sharded" * learner.is_sharded
+    return f"{count:,} parameters{frozen}, in {precision} on {workers}{held}."

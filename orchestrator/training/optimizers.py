@@ -1,6 +1,5 @@
 """AdamW, or Muon beside it, as one optimizer whose state goes by the names of the parameters."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -41,11 +40,14 @@ class Optimizer:
             for key, tensor in self._owner(parameter).state[parameter].items()
         }
 
-    def restore(self, state: Mapping[str, torch.Tensor]) -> None:
-        for entry, tensor in state.items():
-            name, key = entry.rsplit("/", 1)
-            parameter = self.parameters[name]
-            self._owner(parameter).state[parameter][key] = tensor.to(parameter.device, copy=True)
+    def slot(self, entry: str, dimensions: int) -> torch.Tensor:
+        """That tensor of `state`, made if need be: a counter, or one like its parameter."""
+        name, key = entry.rsplit("/", 1)
+        state = self._owner(parameter := self.parameters[name]).state[parameter]
+        if key not in state:
+            counter = torch.zeros((), device=parameter.device)
+            state[key] = torch.zeros_like(parameter) if dimensions else counter
+        return state[key]
 
     def _owner(self, parameter: torch.Tensor) -> torch.optim.Optimizer:
         return next(

@@ -28,6 +28,16 @@ class Ranks:
     def leads(self) -> bool:
         return self.rank == 0
 
+    def rows_of(self, count: int) -> tuple[int, int]:
+        """Where this rank's share of so many rows starts and stops, as FSDP2 divides them."""
+        each = -(-count // self.size)
+        return min(self.rank * each, count), min((self.rank + 1) * each, count)
+
+    def any(self, flag: bool) -> bool:
+        if self.size == 1:
+            return flag
+        return bool(self.add_up(torch.tensor(int(flag), device=self.device)))
+
     def add_up(self, tensor: torch.Tensor) -> torch.Tensor:
         """In place."""
         if self.size > 1:
@@ -37,6 +47,13 @@ class Ranks:
     def copy_leader(self, tensor: torch.Tensor) -> None:
         if self.size > 1:
             dist.broadcast(tensor, src=0)
+
+    def from_rank(self, rank: int, value: Any) -> Any:
+        """That rank's value, on every rank."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, src=rank)
+        return values[0]
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank."""

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 
 from pipelines.errors import InputError
+from pipelines.places import Place
 from pipelines.sources.columns import SOURCE, TARGET, Wanted
 from pipelines.sources.lines import read_whole
 from pipelines.sources.records import CHUNK_BYTES, File, Records, Span, to_records
@@ -18,10 +18,10 @@ from pipelines.sources.records import CHUNK_BYTES, File, Records, Span, to_recor
 class AlignedFiles(File):
     """`path` is the source's."""
 
-    target: Path
+    target: Place
 
     @property
-    def paths(self) -> tuple[Path, ...]:
+    def paths(self) -> tuple[Place, ...]:
         return self.path, self.target
 
 
@@ -65,13 +65,13 @@ def _count_pairs(file: File) -> int:
     return pairs
 
 
-def _lines_from(path: Path, number: int) -> Iterator[str]:
+def _lines_from(path: Place, number: int) -> Iterator[str]:
     offset = next(islice(_line_starts(path, number), 1, None)) if number else 0
     return read_whole(path, offset)
 
 
 @lru_cache(maxsize=4096)
-def _count_lines(path: Path, size: int, changed: int) -> int:
+def _count_lines(path: Place, size: int, changed: int) -> int:
     # A wrong encoding or line ending is named as that, not by a count.
     next(read_whole(path), None)
     count = end = 0
@@ -80,7 +80,7 @@ def _count_lines(path: Path, size: int, changed: int) -> int:
     return count + (end < size)
 
 
-def _line_starts(path: Path, each: int) -> Iterator[int]:
+def _line_starts(path: Place, each: int) -> Iterator[int]:
     """The offsets of line 0, line `each`, line 2 * `each` and so on."""
     yield 0
     passed = 0
@@ -89,7 +89,7 @@ def _line_starts(path: Path, each: int) -> Iterator[int]:
         passed += len(ends)
 
 
-def _line_ends(path: Path) -> Iterator[np.ndarray]:
+def _line_ends(path: Place) -> Iterator[np.ndarray]:
     """For each chunk of the file, the offsets that follow its line feeds."""
     with path.open("rb") as stream:
         while chunk := stream.read(CHUNK_BYTES):

@@ -5,13 +5,14 @@ from itertools import islice
 
 import pyarrow as pa
 
+from pipelines.local_copies import on_disk
 from pipelines.sources.columns import Wanted
 from pipelines.sources.records import File, Records, Span, group
 from pipelines.sources.tables import as_records, reading, typed_columns
 
 
 def columns(file: File, wanted: Wanted) -> dict[str, str]:
-    with reading(file), pa.memory_map(str(file.path)) as mapped:
+    with reading(file), pa.memory_map(str(on_disk(file.path))) as mapped:
         return typed_columns(file, wanted, _open(mapped).schema)
 
 
@@ -35,7 +36,7 @@ def _open(mapped: pa.MemoryMappedFile) -> pa.ipc.RecordBatchFileReader | pa.Reco
 
 
 def _batches(file: File, start: int) -> Iterator[pa.RecordBatch]:
-    with pa.memory_map(str(file.path)) as mapped:
+    with pa.memory_map(str(on_disk(file.path))) as mapped:
         if isinstance(reader := _open(mapped), pa.RecordBatchReader):
             batches: Iterator[pa.RecordBatch] = islice(reader, start, None)
         else:

@@ -5,10 +5,12 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
 from pipelines.errors import InputError, suggest
+from pipelines.places import Place, children, place, side_by_side
 from pipelines.sources import FORMATS
 from pipelines.sources.aligned import AlignedFiles
 from pipelines.sources.columns import SOURCE, Wanted
@@ -42,22 +44,28 @@ def discover(source: Source, wanted: Wanted, key: str) -> list[File]:
         files = _files_of(source, wanted, key)
     else:
         files = _aligned_files(source, key)
-    return [_with_columns(file, wanted) for file in files]
+    return side_by_side(partial(_with_columns, wanted), files)
+
+
+def match_files(given: Place) -> tuple[Place, list[Place]]:
+    """The folder that names are relative to, and the files that a path or a pattern stands for."""
+    root, matches = _match(given)
+    files = {file for match in matches for file in _files_under(match, match == given)}
+    return root, sorted(files, key=lambda file: str(file).split("/"))
+
+
+def relative_name(file: Place, root: Place) -> str:
+    return str(file).removeprefix(str(root)).lstrip("/")
 
 
 def _find(pattern: str, format: str | None, key: str) -> list[File]:
-    given = Path(pattern)
-    root, matches = _match(given)
-    paths = sorted({path for match in matches for path in _files_under(match, match == given)})
+    root, paths = match_files(given := place(pattern))
     if not paths:
         raise InputError(f"{key}: {_why_nothing(given)}")
     for path in paths:
-        if not os.access(path, os.R_OK) or not path.is_file():
+        if isinstance(path, Path) and not (os.access(path, os.R_OK) and path.is_file()):
             raise InputError(f"{key}: {path} is not a readable file. Fix or remove it.")
-    return [
-        File(path, path.relative_to(root).as_posix(), format or _format_of(path), {})
-        for path in paths
-    ]
+    return [File(path, relative_name(path, root), format or _format_of(path), {}) for path in paths]
 
 
 def _aligned_files(source: Source, key: str) -> list[File]:
@@ -106,24 +114,27 @@ def _files_of(source: Source, wanted: Wanted, key: str) -> list[File]:
     return files
 
 
-def _with_columns(file: File, wanted: Wanted) -> File:
+def _with_columns(wanted: Wanted, file: File) -> File:
     try:
         return replace(file, columns=FORMATS[file.format].columns(file, wanted))
     except ValueError as error:
         raise InputError(f"{file.path}: {error}") from None
 
 
-def _match(given: Path) -> tuple[Path, list[Path]]:
-    """The folder that names are relative to, and what the path or pattern matches."""
+def _match(given: Place) -> tuple[Place, list[Place]]:
     if given.exists():
         return (given if given.is_dir() else given.parent), [given]
     # Only the part that does not exist is a pattern: a folder may be called "corpus [2024]".
-    root = next(parent for parent in given.parents if parent.exists())
-    found = glob.glob(str(given.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
-    return root, [root / name for name in found]
+    if not (root := next((parent for parent in given.parents if parent.exists()), None)):
+        return given, []
+    pattern = relative_name(given, root)
+    if isinstance(root, Path):
+        found = glob.glob(pattern, root_dir=root, recursive=True)  # noqa: PTH207
+        return root, [root / name for name in found]
+    return root, [path for path in root.glob(pattern) if "/." not in f"/{path.relative_to(root)}"]
 
 
-def _files_under(path: Path, named: bool = False) -> Iterator[Path]:
+def _files_under(path: Place, named: bool = False) -> Iterator[Place]:
     if not named and _NOT_DATA.fullmatch(path.name):
         return
     if path.is_dir():
@@ -133,18 +144,18 @@ def _files_under(path: Path, named: bool = False) -> Iterator[Path]:
         yield path
 
 
-def _format_of(path: Path) -> str:
+def _format_of(path: Place) -> str:
     suffix = path.suffix.lower()
     if suffix in _REFUSED:
         raise InputError(f"{path}: {suffix} files cannot be read. {_REFUSED[suffix]}")
     return _BY_SUFFIX.get(suffix, "text")
 
 
-def _why_nothing(given: Path) -> str:
+def _why_nothing(given: Place) -> str:
     if given.is_dir():
         return f"the folder {given} holds no data files. Check the path."
     if re.search(r"[*?]", str(given)):
         return f"no file matches {given}. Check the pattern."
-    beside = [path.name for path in given.parent.iterdir()] if given.parent.is_dir() else []
+    beside = [path.name for path in children(given.parent)]
     hint = suggest(given.name, beside)
     return f"{given} does not exist. {hint if hint.endswith('?') else 'Check the path.'}"

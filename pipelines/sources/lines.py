@@ -1,9 +1,9 @@
 """Lines of UTF-8. Only a line feed ends one, and a byte range owns those that start in it."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from pipelines.errors import InputError
+from pipelines.places import Place
 from pipelines.sources.records import CHUNK_BYTES, MAX_RECORD_BYTES, TOO_LONG, File, Span
 
 
@@ -12,7 +12,7 @@ def cut(file: File, size: int) -> Iterator[Span]:
     return ((start, min(start + size, total)) for start in range(0, total, size))
 
 
-def read_lines(path: Path, start: int, stop: int) -> Iterator[tuple[int, str]]:
+def read_lines(path: Place, start: int, stop: int) -> Iterator[tuple[int, str]]:
     """Each line's offset and its text, without a byte-order mark or a line ending."""
     with path.open("rb") as stream:
         if start:
@@ -25,11 +25,11 @@ def read_lines(path: Path, start: int, stop: int) -> Iterator[tuple[int, str]]:
             offset += len(raw)
 
 
-def read_whole(path: Path, start: int = 0) -> Iterator[str]:
+def read_whole(path: Place, start: int = 0) -> Iterator[str]:
     return (line for _, line in read_lines(path, start, path.stat().st_size))
 
 
-def line_at(path: Path, offset: int) -> str:
+def line_at(path: Place, offset: int) -> str:
     """Names the line at `offset`. A range cannot know it, so it is counted only for an error."""
     with path.open("rb") as stream:
         sizes = (min(CHUNK_BYTES, offset - done) for done in range(0, offset, CHUNK_BYTES))
@@ -37,7 +37,7 @@ def line_at(path: Path, offset: int) -> str:
     return f"line {before + 1}"
 
 
-def _decode(path: Path, offset: int, raw: bytes) -> str:
+def _decode(path: Place, offset: int, raw: bytes) -> str:
     if len(raw) > MAX_RECORD_BYTES:
         problem = TOO_LONG
     elif b"\0" in raw:

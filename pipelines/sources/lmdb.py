@@ -12,6 +12,7 @@ from typing import Any
 import lmdb
 
 from pipelines.errors import InputError, one_line
+from pipelines.local_copies import on_disk
 from pipelines.sources.columns import Wanted
 from pipelines.sources.records import MAX_RECORD_BYTES, TOO_LONG, File, Records, Span, to_records
 
@@ -46,11 +47,12 @@ def _name(key: bytes) -> str:
 @contextmanager
 def _open(file: File) -> Iterator[tuple[Any, int]]:
     """A cursor and the number of records. lmdb lets a process open a file only once at a time."""
+    path = on_disk(file.path)
     try:
-        with lmdb.open(str(file.path), subdir=False, readonly=True, lock=False) as environment:
+        with lmdb.open(str(path), subdir=False, readonly=True, lock=False) as environment:
             stat = environment.stat()
             # Touching a page past the end of a mapped file kills the process with SIGBUS.
-            if (environment.info()["last_pgno"] + 1) * stat["psize"] > file.path.stat().st_size:
+            if (environment.info()["last_pgno"] + 1) * stat["psize"] > path.stat().st_size:
                 raise lmdb.Error("its end is missing")
             with environment.begin() as transaction:
                 yield transaction.cursor(), stat["entries"]

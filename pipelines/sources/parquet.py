@@ -4,19 +4,20 @@ from collections.abc import Iterator
 
 import pyarrow.parquet as pq
 
+from pipelines.places import open_arrow
 from pipelines.sources.columns import Wanted
 from pipelines.sources.records import File, Records, Span, group
 from pipelines.sources.tables import as_records, reading, typed_columns
 
 
 def columns(file: File, wanted: Wanted) -> dict[str, str]:
-    with reading(file):
-        return typed_columns(file, wanted, pq.read_schema(file.path))
+    with reading(file), open_arrow(file.path) as stream:
+        return typed_columns(file, wanted, pq.read_schema(stream))
 
 
 def cut(file: File, size: int) -> Iterator[Span]:
-    with reading(file):
-        metadata = pq.read_metadata(file.path)
+    with reading(file), open_arrow(file.path) as stream:
+        metadata = pq.read_metadata(stream)
     groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
     row = 0
     for run in group(range(len(groups)), lambda index: groups[index].total_byte_size, size):
@@ -26,6 +27,6 @@ def cut(file: File, size: int) -> Iterator[Span]:
 
 def read(file: File, span: Span) -> Iterator[Records]:
     start, stop, row = span
-    with reading(file), pq.ParquetFile(file.path) as table:
+    with reading(file), open_arrow(file.path) as stream, pq.ParquetFile(stream) as table:
         names = list(file.columns.values())
         yield from as_records(file, table.iter_batches(1024, range(start, stop), names), row)

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
 from pipelines.errors import InputError
+from pipelines.places import Place
 from pipelines.storage import WHOLE_HASH_BYTES, content_digest
 
 CHUNK_BYTES = 1 << 20
@@ -27,14 +27,14 @@ Row = tuple[Any, Sequence[str | None]]
 
 @dataclass(frozen=True)
 class File:
-    path: Path
+    path: Place
     name: str  # relative to its source
     format: str
     columns: Mapping[str, str]  # the task's field -> the column that holds it
 
     @property
-    def paths(self) -> tuple[Path, ...]:
-        """What is read from disk."""
+    def paths(self) -> tuple[Place, ...]:
+        """What is read."""
         return (self.path,)
 
     @property

@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from pipelines.places import place
 from pipelines.section import Section, bad_key
 from pipelines.sources import FormatName
 
@@ -39,11 +40,7 @@ class Source(Section):
     @field_validator("path", "source", "target")
     @classmethod
     def _absolute(cls, path: str, known: ValidationInfo) -> str:
-        if known.data.get("path"):
-            return path
-        if "://" in path:
-            raise ValueError(f"{path} is a URL. Download it and give the local path.")
-        return str(Path(path).expanduser().absolute())
+        return path if known.data.get("path") else str(place(path))
 
     @model_validator(mode="after")
     def _names_files(self) -> Self:

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipelines.errors import InputError, one_line
+from pipelines.places import is_outage
 from pipelines.sources.columns import Wanted, takes_numbers
 from pipelines.sources.records import (
     CHUNK_BYTES,
@@ -30,6 +31,8 @@ def reading(file: File) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError) as error:
+        if is_outage(error):
+            raise
         raise InputError(
             f"{file.path} is not a whole {file.format} file: {one_line(error)}. "
             "Write it again, or set the source's format."

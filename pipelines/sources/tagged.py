@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain, takewhile
-from pathlib import Path
 
+from pipelines.places import Place
 from pipelines.sources.columns import Wanted
 from pipelines.sources.lines import cut, line_at, read_lines, read_whole
 from pipelines.sources.records import (
@@ -24,7 +24,7 @@ __all__ = ["columns", "cut", "read"]
 _TAG = re.compile(r"[ \t]*<<<(.*?)>>>")
 
 
-def opens_with_tag(path: Path) -> bool:
+def opens_with_tag(path: Place) -> bool:
     return bool(_TAG.match(next(filter(str.strip, read_whole(path)), "")))
 
 

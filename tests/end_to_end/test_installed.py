@@ -1,7 +1,6 @@
 """The commands as a user gets them."""
 
 import json
-import socket
 import subprocess
 import sys
 import urllib.request
@@ -9,7 +8,7 @@ from contextlib import suppress
 
 import orchestrator
 from tests.end_to_end.processes import SAMESTEP, Command, write_job
-from tests.support import ROOT
+from tests.support import ROOT, free_port
 
 
 def test_a_wheel_runs_a_job_on_ray_outside_the_checkout(job, tmp_path):
@@ -29,8 +28,7 @@ def test_a_wheel_runs_a_job_on_ray_outside_the_checkout(job, tmp_path):
 
 def test_ui_serves_the_local_runs(job, output, tmp_path):
     run_id = orchestrator.run(job)["mlflow_run_id"]
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def get(path):

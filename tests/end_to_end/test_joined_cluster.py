@@ -1,24 +1,38 @@
 """Jobs on a Ray that is already running. They share one."""
 
+import json
 import os
+import re
+import shutil
 import signal
-import socket
+import subprocess
 import sys
 import threading
+import time
+from contextlib import ExitStack, chdir
 from pathlib import Path
 
 import pytest
+import ray
+from ray.job_submission import JobSubmissionClient
+from safetensors.torch import load
 
 import orchestrator
 from orchestrator.inference import predict
-from orchestrator.local_ray import local_ray
 from orchestrator.run_folder import RunFolder
-from pipelines.errors import JobError
+from orchestrator.spec import ClusterOptions
+from orchestrator.supply import Supply
+from orchestrator.terminal import Terminal
+from pipelines.errors import InputError, JobError
+from pipelines.ray_data import map_in_order
+from tests.end_to_end.nodes import extra_node
 from tests.end_to_end.processes import SAMESTEP, Command, wait_until, write_job
 from tests.support import (
     assert_same_weights,
     folder_of,
+    free_port,
     labelled,
+    mlflow_client,
     scikit_scores,
     steps_of,
     write_lines,
@@ -26,43 +40,202 @@ from tests.support import (
 
 EXACT = {
     "model.architecture": "modernbert",
-    "train": {"steps": 140, "evaluate_every": 70, "precision": "fp32"},
+    "train": {"steps": 140, "evaluate_every": 70, "precision": "fp32", "checkpoint_every": 20},
 }
+PROGRAMS = Path(sys.executable).parent
+# While the file `gate` exists, it holds the run at a few steps a second. It does as that file says.
+GATED = """
+import os, signal, time
+from pathlib import Path
+import orchestrator
+from orchestrator.tasks.masked_lm import MaskedLM
+
+class Gated(MaskedLM):
+    @property
+    def notes(self):
+        return [f"Running {orchestrator.__file__}."]
+
+    def loss(self, model, examples):
+        if (gate := Path(GATE)).exists():
+            time.sleep(0.5)
+            if gate.read_text() == "hang" and os.environ["RANK"] == "1":
+                gate.unlink()
+                os.kill(os.getpid(), signal.SIGSTOP)
+            assert gate.read_text() != "mistake", "a bug of the user's"
+        return super().loss(model, examples)
+"""
 
 
 @pytest.fixture(scope="module")
-def cluster():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with local_ray(dashboard_port=port) as context:
-        yield context
+def one(cluster, make_job, output):
+    """A calm run of one worker."""
+    orchestrator.run(make_job("one"), EXACT | {"cluster.workers": 1})
+    return output / "one"
 
 
-def test_a_submitted_worker_and_three_with_micro_batches_see_the_same_batches(
-    cluster, job, output, tmp_path
+@pytest.fixture
+def gate(tmp_path):
+    (tmp_path / "gate").touch()
+    return tmp_path / "gate"
+
+
+@pytest.fixture
+def project(job, files, gate, tmp_path):
+    """A user's folder, with job.yaml, a task of their own, and the data under relative paths."""
+    folder = shutil.copytree(files, tmp_path / "project")
+    (folder / "gated.py").write_text(GATED.replace("GATE", repr(str(gate))))
+    job |= {"task": "gated:Gated", "tokenizer": "tokenizer.json", "train": EXACT["train"]}
+    job["data"] |= {"train": "train.*", "valid": "valid.txt"}
+    job["model"]["architecture"] = "modernbert"
+    write_lines(folder / "job.yaml", [json.dumps(job)])
+    return folder
+
+
+def assert_agrees(run, calm):
+    batches = [[(s, r["checksum"], r["tokens"]) for s, r in steps_of(each)] for each in (run, calm)]
+    assert batches[0] == batches[1]
+    assert len(batches[0]) == 140
+    ours, theirs = (RunFolder(each).summary() for each in (run, calm))
+    assert ours["status"] == theirs["status"] == "finished"
+    assert ours["metrics"]["valid/loss"] == pytest.approx(theirs["metrics"]["valid/loss"], abs=1e-4)
+    assert_same_weights(run, calm, tolerance=1e-3)
+    print(f"The weights differ by at most {largest_difference(run, calm):.1e}.")
+
+
+def largest_difference(*runs):
+    ours, theirs = (load((run / "model" / "model.safetensors").read_bytes()) for run in runs)
+    return max((ours[name] - theirs[name]).abs().max().item() for name in ours)
+
+
+def test_three_workers_with_micro_batches_see_the_batches_of_one(one, job):
+    orchestrator.run(job, EXACT | {"cluster.workers": 3, "batch.micro_tokens": 64})
+    assert_agrees(folder_of(job), one)
+
+
+def test_a_submitted_job_outlives_a_node_and_takes_a_new_one(
+    cluster, one, job, project, gate, output
 ):
-    three = orchestrator.run(
-        job, EXACT | {"name": "three", "cluster.workers": 3, "batch.micro_tokens": 64}
+    address, folder = f"http://{cluster.dashboard_url}", RunFolder(folder_of(job))
+    submit = [PROGRAMS / "ray", "job", "submit", f"--address={address}", "--working-dir=."]
+    entry = [PROGRAMS / "samestep", "run", "job.yaml", "cluster.workers=[1, 2]"]
+
+    def steps_after(words):
+        """Since the latest group of workers said that."""
+        rows = list(folder.journal.new_rows()) if folder.journal.path.exists() else []
+        starts = [at for at, row in enumerate(rows) if "CPU worker" in row.get("note", "")]
+        return starts and words in rows[starts[-1]]["note"] and len(rows) - starts[-1] > 1
+
+    with ExitStack() as stack:
+        _, kill = stack.enter_context(extra_node(num_cpus=2))
+        command = stack.enter_context(Command([*submit, "--", *entry], project))
+        command.wait_for(lambda: folder.checkpoints.latest() and steps_after("2 CPU workers"))
+        killed = time.monotonic()
+        kill()
+        command.wait_for(lambda: steps_after("1 CPU worker"))
+        print(f"Training went on {time.monotonic() - killed:.0f} s after the node was killed.")
+        stack.enter_context(extra_node(num_cpus=2))
+        command.wait_for(lambda: steps_after("2 CPU workers"))
+        gate.unlink()
+        log = command.finish()
+    assert "Joining Ray at" in log
+    assert (log.count("Retry 1 of 3"), log.count("room for more workers")) == (1, 1)
+    assert_agrees(folder.path, one)
+
+    summary = folder.summary()
+    tags = mlflow_client(output).get_run(summary["mlflow_run_id"]).data.tags
+    submitted = JobSubmissionClient(address).get_job_info(tags["ray.job_id"])
+    assert submitted.metadata["mlflow_run_id"] == summary["mlflow_run_id"]
+    assert all(
+        Path(source["path"]).is_relative_to(output) for source in folder.settings()["data.train"]
     )
 
-    job |= {"name": "one", "train": EXACT["train"], "cluster": {"workers": 1}}
-    write_job(job, tmp_path / "project")
-    programs = Path(sys.executable).parent
-    submit = [programs / "ray", "job", "submit", f"--address=http://{cluster.dashboard_url}"]
-    entry = [programs / "samestep", "run", "one.yaml", "model.architecture=modernbert"]
-    with Command([*submit, "--working-dir=project", "--", *entry], tmp_path) as command:
-        assert "Joining Ray at" in command.finish()
-    one = RunFolder(output / "one").summary()
 
-    assert one["status"] == three["status"] == "finished"
-    seen = [
-        [(s, r["checksum"], r["tokens"]) for s, r in steps_of(output / name)]
-        for name in ("one", "three")
-    ]
-    assert seen[0] == seen[1]
-    assert len(seen[0]) == 140
-    assert one["metrics"]["valid/loss"] == pytest.approx(three["metrics"]["valid/loss"], abs=1e-4)
-    assert_same_weights(output / "one", output / "three", tolerance=1e-3)
+def test_two_sharded_workers_on_s3_are_stopped_and_one_finishes_their_job(
+    cluster, one, job, project, gate, bucket, output, samestep, monkeypatch
+):
+    monkeypatch.chdir(project)
+    (bucket / "corpus" / "train.txt").upload(project / "train.txt")
+    address, folder = f"http://{cluster.dashboard_url}", RunFolder(bucket / "runs" / job["name"])
+    submit = ["submit", "job.yaml", f"--address={address}", f"output={bucket}/runs"]
+    submit += [f"data.train={bucket}/corpus", f"tracking.uri=sqlite:///{output}/mlflow.db"]
+    sharded = "cluster={workers: 2, sharding: fsdp}"
+    (job_id,) = samestep(*submit, sharded, "--no-wait").split()
+
+    client = JobSubmissionClient(address)
+    wait_until(lambda: folder.checkpoints.latest() or client.get_job_status(job_id).is_terminal())
+    subprocess.run([PROGRAMS / "ray", "job", "stop", f"--address={address}", job_id], check=True)
+    log, stopped = client.get_job_logs(job_id), folder.summary()
+    assert "2 CPU workers, sharded" in log
+    assert re.search(r"Running \S+/py_modules_files/", log)
+    assert stopped["status"] == "stopped"
+    assert 20 < stopped["steps"] == folder.checkpoints.latest() < 40
+    assert mlflow_client(output).get_run(stopped["mlflow_run_id"]).info.status == "KILLED"
+
+    gate.unlink()
+    summary = json.loads(samestep(*submit, "cluster.workers=1"))
+    assert summary == folder.summary()
+    assert summary["mlflow_run_id"] == stopped["mlflow_run_id"]
+    assert_agrees(folder.path, one)
+    assert "pid=" in folder.ray_log.read_text("utf-8")
+    scores = json.loads(samestep("evaluate", folder.path, "--task-file=gated.py"))
+    assert scores["valid/loss"] == pytest.approx(summary["metrics"]["valid/loss"])
+
+
+def test_submit_exits_as_its_job_does_and_keeps_a_password_out_of_rays_records(
+    cluster, project, samestep, monkeypatch
+):
+    monkeypatch.chdir(project)
+    address, secret = f"http://{cluster.dashboard_url}", "hunter2hunter2"
+    uri = f"tracking.uri=http://me:{secret}@127.0.0.1:{free_port()}"
+    log = samestep("submit", "job.yaml", f"--address={address}", uri, "cluster.workers=64", code=2)
+    assert "cluster.workers: 64 need 16 CPUs" in log
+    assert secret not in log + str(JobSubmissionClient(address).list_jobs())
+    logs = Path(cluster.address_info["session_dir"], "logs").rglob("*.*")
+    assert not [path for path in logs if path.is_file() and secret.encode() in path.read_bytes()]
+
+    arguments = [*SAMESTEP, "submit", "job.yaml", f"--address={address}", "data.valid=s3://a/b"]
+    with Command(arguments, project, RAY_AUTH_TOKEN="0" * 64) as command:
+        command.finish(code=2)
+    assert "did not accept the token" in command.stderr
+
+
+def test_a_hung_worker_is_replaced_and_a_user_s_bug_is_not_retried(
+    cluster, project, gate, monkeypatch, capsys
+):
+    monkeypatch.chdir(project)
+    gate.write_text("hang")
+
+    def then_a_mistake():
+        wait_until(lambda: not gate.exists())
+        gate.write_text("mistake")
+
+    threading.Thread(target=then_a_mistake, daemon=True).start()
+    with pytest.raises(JobError, match="AssertionError: a bug of the user's"):
+        orchestrator.run("job.yaml", ["cluster={workers: 2, timeout: 10}", "data.valid=null"])
+    (retry,) = re.findall(".*Retry.*", capsys.readouterr().err)
+    assert "no progress for 10 s" in retry
+
+
+def test_a_cluster_with_gpu_nodes(cluster, job, tmp_path):
+    """Ray is told of GPUs that are not there, so nothing can be trained."""
+    options, terminal = ClusterOptions(workers=(1, 8), wait=1), Terminal()
+    with extra_node(num_cpus=2, num_gpus=3) as (node, _):
+        ran_on = map_in_order(lambda _: ray.get_runtime_context().get_node_id(), [1, 2], 0)
+        assert node not in list(ran_on)
+
+        supply = Supply(options, terminal, trains=True)
+        assert (supply.await_workers(lambda: None), supply.for_each(3)["GPU"]) == (3, 1)
+        with pytest.raises(InputError, match="4 need 4 GPUs. The cluster has 3, and cannot grow"):
+            Supply(ClusterOptions(workers=4), terminal, trains=True)
+
+        # For the other node's processes this path leads elsewhere, as a local disk's would.
+        with (
+            chdir(tmp_path),
+            pytest.raises(InputError, match=r"data\.cache: the node \S+ cannot see"),
+        ):
+            orchestrator.run(job, ["data.cache=/proc/self/cwd/cache", "cluster.workers=1"])
+    with pytest.raises(JobError, match="After 1 s the cluster has 0 of the 1 GPU for 1 worker"):
+        supply.await_workers(lambda: None)
 
 
 def test_a_bad_record_deep_in_a_file_is_reported_once(cluster, job, tmp_path):
@@ -88,8 +261,9 @@ def test_an_interrupted_caller_who_keeps_ray_leaves_no_worker_training(cluster, 
     threading.Thread(target=interrupt, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
         orchestrator.run(job, ["train.steps=100000", "cluster.workers=1", "data.valid=null"])
-    with folder.claim():  # which would find the worker's lock taken
-        assert folder.summary()["status"] == "stopped"
+    assert folder.summary()["status"] == "stopped"
+    assert folder.summary()["steps"] == folder.checkpoints.latest()
+    wait_until(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"])
 
 
 def test_a_loss_that_is_not_finite_comes_back_from_the_workers_as_a_message(cluster, job, output):

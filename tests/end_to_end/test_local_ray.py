@@ -1,7 +1,6 @@
 """`samestep run` with the Ray that it starts itself."""
 
 import ipaddress
-import json
 import signal
 import sys
 from contextlib import suppress
@@ -9,9 +8,11 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks import fault_campaign
+from benchmarks.fault_campaign import Kill
 from orchestrator.run_folder import RunFolder
-from tests.end_to_end.processes import SAMESTEP, Command, wait_until, write_job
-from tests.support import assert_same_weights, mlflow_client, steps_of
+from tests.end_to_end.processes import SAMESTEP, Command, write_job
+from tests.support import mlflow_client, steps_of
 
 
 def assert_private(family):
@@ -32,56 +33,53 @@ def assert_private(family):
         assert (variables["RAY_AUTH_MODE"], variables["RAY_USAGE_STATS_ENABLED"]) == ("token", "0")
 
 
-def test_a_run_killed_past_its_first_epoch_ends_with_the_bits_of_a_calm_one(job, output, tmp_path):
-    job |= {"cluster": {"workers": 2}, "train": {"steps": 300, "checkpoint_every": 25}}
-    command, folder = [*SAMESTEP, "run", write_job(job, tmp_path)], RunFolder(output / job["name"])
-
-    with Command(command, tmp_path) as killed:
-        killed.wait_for(lambda: folder.checkpoints.latest() >= 25)
-        assert_private(killed.family())
-        # Until MLflow holds steps that the last checkpoint lacks, which must not be logged again.
-        client, run_id = mlflow_client(output), folder.record().mlflow_run_id
-        killed.wait_for(lambda: len(client.get_metric_history(run_id, "train/loss")) > 4)
-        killed.process.kill()
-        wait_until(lambda: not killed.family())
-    assert 25 <= folder.checkpoints.latest() < 300
-
-    with Command(command, tmp_path) as resumed:
-        summary = json.loads(resumed.finish())
-        assert not resumed.family()
-    assert summary["data"]["train"]["tokens"] < 25 * 512
-    assert "Resuming from step" in resumed.stderr
-    assert all(word not in resumed.stderr for word in ("INFO", "WARNING", "pid=", "\x1b"))
-    assert "pid=" in folder.ray_log.read_text()
-    assert (summary["mlflow_run_id"], client.get_run(run_id).info.status) == (run_id, "FINISHED")
-    logged = [point.step for point in client.get_metric_history(run_id, "train/loss")]
-    assert sorted(logged) == [1, *range(10, 301, 10)]
-
-    # The calm run comes from Python, in a program that imported Ray before we could set it up.
-    program = "import ray, sys, orchestrator; orchestrator.run(sys.argv[1], ['name=calm'])"
-    calm_folder = RunFolder(output / "calm")
-    with Command([sys.executable, "-c", program, command[-1]], tmp_path) as calm:
-        calm.wait_for(calm_folder.checkpoints.latest)
+def test_a_run_whose_processes_are_killed_ends_as_a_calm_one(tmp_path):
+    """A short campaign. The calm run's program imported Ray before we could set it up."""
+    program = "import ray, orchestrator; orchestrator.run('job.yaml')"
+    calm_folder = fault_campaign.write_job(tmp_path / "calm").parent
+    with Command([sys.executable, "-c", program], calm_folder) as calm:
+        calm.wait_for(RunFolder(calm_folder / "runs" / "campaign").checkpoints.latest)
         assert_private(calm.family())
         assert calm.finish() == ""
         assert not calm.family()
-    assert "INFO" not in calm.stderr
-    assert_same_weights(folder.path, calm_folder.path)
-    assert [(s, r["checksum"], r["loss"]) for s, r in steps_of(folder.path)] == [
-        (s, r["checksum"], r["loss"]) for s, r in steps_of(calm_folder.path)
+
+    kills = [
+        Kill("preparing", -1, "data task"),
+        Kill("saving", 41, "worker"),
+        Kill("training", 195, "driver"),
     ]
+    storm = fault_campaign.Storm(tmp_path / "storm")
+    assert storm.weather(kills) == kills
+    expected = fault_campaign.outcome(calm_folder)
+    assert fault_campaign.outcome(tmp_path / "storm") == expected
+    assert expected["MLflow's runs"] == [("FINISHED", True)]
+    logged = [step for key, step, _ in expected["MLflow's history"] if key == "train/loss"]
+    assert logged == [1, *range(10, 301, 10)]
+
+    log, folder = storm.log.read_text(), RunFolder(tmp_path / "storm" / "runs" / "campaign")
+    assert folder.summary()["data"]["train"]["tokens"] < 25 * 512  # so it resumes past an epoch
+    assert (log.count("Retry 1 of 3"), log.count("Resuming from step")) == (1, 2)
+    assert all(word not in log + calm.stderr for word in ("INFO", "WARNING", "pid=", "\x1b"))
+    assert "pid=" in folder.ray_log.read_text()
 
 
-def test_a_long_run_starts_and_evaluates_until_sigterm_ends_every_process(job, output, tmp_path):
+def test_a_long_run_evaluates_and_saves_its_step_when_all_its_processes_get_sigterm(
+    job, output, tmp_path
+):
     # By its first evaluation, the training feed is as far ahead as it may be.
-    train = {"steps": 10**7, "checkpoint_every": 40, "evaluate_every": 40}
+    train = {"steps": 10**7, "checkpoint_every": 10**6, "evaluate_every": 40}
     job |= {"cluster": {"workers": 3}, "batch": {"tokens": 4096}, "train": train}
     folder = RunFolder(output / job["name"])
     with Command([*SAMESTEP, "run", write_job(job, tmp_path)], tmp_path) as command:
-        command.wait_for(folder.checkpoints.latest)
-        command.process.terminate()
+        command.wait_for(lambda: "Step 40: valid/loss" in command.stderr)
+        assert_private(family := command.family())
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.terminate()
         command.finish(128 + signal.SIGTERM)
         assert not command.family()
     assert "Traceback" not in command.stderr
-    assert folder.summary()["status"] == "stopped"
-    assert mlflow_client(output).get_run(folder.record().mlflow_run_id).info.status == "KILLED"
+    summary = folder.summary()
+    assert summary["status"] == "stopped"
+    assert folder.checkpoints.steps() == [summary["steps"]] == [steps_of(folder.path)[-1][0]]
+    assert mlflow_client(output).get_run(summary["mlflow_run_id"]).info.status == "KILLED"

@@ -173,7 +173,7 @@ def test_a_run_that_failed_before_any_checkpoint_may_be_corrected(job, output):
 def test_what_a_kill_leaves_half_written_is_ignored(job):
     run_until(8, job)
     folder = folder_of(job)
-    write_lines(folder / "checkpoints" / ".step-00000010.abc.partial" / "commit.json", ["{"])
+    write_lines(folder / "checkpoints" / "step-00000010" / ".commit.json.abc.partial", ["{"])
     with (folder / "metrics.jsonl").open("a") as journal:
         journal.write('{"step": 8, "tra')
     assert orchestrator.run(job)["steps"] == 12

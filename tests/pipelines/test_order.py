@@ -107,6 +107,17 @@ def test_the_ranks_together_get_the_global_batch_in_even_shares(corpus, tokenize
         assert sum(checksum(share.examples) for share in shares) % 2**32 == checksum(whole)
 
 
+@pytest.mark.parametrize("steps", [1, 10**4, 10**8, 10**12])
+def test_the_tasks_of_a_feed_are_few_and_short_however_long_the_run(corpus, tokenizer, steps):
+    whole = Feed(Order(corpus, 4096, "tokens", 1), recipe(tokenizer), range(1, steps + 8), 4)
+    feed = whole.after(7)
+    assert (feed.steps.start, len(feed.steps)) == (8, min(steps, 2**40 // 4096))
+    assert [task.start for task in feed.tasks[1:]] == [task.stop for task in feed.tasks[:-1]]
+    assert feed.tasks[-1].stop == feed.stretches
+    assert len(feed.tasks) <= 16384
+    assert len(feed.tasks[0]) * feed.stretch_steps * 4096 <= feed.order.window_tokens
+
+
 def test_the_checksum_tells_masks_apart(corpus, tokenizer):
     feed = Feed(Order(corpus, EXAMPLES, "examples", 1), recipe(tokenizer), range(0))
     assert checksum(feed.global_batch(1)) != checksum(feed.global_batch(2))
@@ -114,11 +125,11 @@ def test_the_checksum_tells_masks_apart(corpus, tokenizer):
 
 def test_a_row_out_of_turn_stops_the_run(corpus, tokenizer):
     feed = Feed(Order(corpus, 300, "tokens", 1), recipe(tokenizer), range(1, 4))
-    rows = feed.stretch(0)
+    (rows,) = feed.stretch(0)
     for wrong in (
         rows.take([0, 2, 1]),
         rows.slice(0, 2),
-        replace(feed, ranks=2).stretch(0).slice(3),
+        replace(feed, ranks=2).stretch(0)[1],
     ):
         with pytest.raises(RuntimeError, match=r"[Rr]ank 0"):
             list(feed.receive([wrong], 0))

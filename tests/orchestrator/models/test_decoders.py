@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from orchestrator.models import attention, chunked_loss, decoders
 from orchestrator.models.causal import CausalModel
 from orchestrator.models.decoders import Sequences
-from orchestrator.models.driver import padding_in, rectangles
+from orchestrator.models.driver import rectangles
 from orchestrator.models.seq2seq import Seq2Seq
 from pipelines.errors import InputError
 from pipelines.ragged import Ragged
@@ -157,11 +157,12 @@ def test_a_model_that_sees_later_tokens_is_refused(tokenizer):
         CausalModel(stock).choose_path(tokenizer, 64)
 
 
-def test_rectangles_of_two_sides_cover_all_with_at_most_a_quarter_padding():
+def test_rectangles_of_two_sides_cover_all_with_at_most_a_quarter_padding(tokenizer):
     sides = np.random.default_rng(0).integers(1, 60, (2, 500))
     sides = sides[:, np.lexsort(-sides)]
     runs = list(rectangles(*sides, tokens=900))
     assert [row for run in runs for row in range(500)[run]] == list(range(500))
     cells = [sides[:, run].max(1).sum() * (run.stop - run.start) for run in runs]
     assert max(cells) <= 900
-    assert 0 < padding_in(*sides, tokens=900) == sum(cells) - sides.sum() <= sum(cells) / 4
+    _, model, _ = driven("t5", tokenizer)
+    assert 0 < model.padding_in(*sides, tokens=900) == sum(cells) - sides.sum() <= sum(cells) / 4

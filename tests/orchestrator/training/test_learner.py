@@ -1,63 +1,13 @@
-import math
-from concurrent.futures import ProcessPoolExecutor
 from copy import deepcopy
-from dataclasses import replace
-from multiprocessing import get_context
 
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from orchestrator.inputs import Inputs, evaluation_feed, training_feed
-from orchestrator.job_file import load_job
-from orchestrator.terminal import Terminal
-from orchestrator.training.evaluation import evaluate
-from orchestrator.training.learner import Learner
-from orchestrator.training.options import Schedule
 from orchestrator.training.ranks import Ranks
-from pipelines.cache import build
 from pipelines.errors import JobError
+from tests.orchestrator.training.learning import CPU, assert_agree, set_up, train
 from tests.support import write_lines
-
-CPU = Ranks(torch.device("cpu"))
-EXACT = "train={steps: 4, lr: 1e-3, warmup_steps: 0, schedule: constant, precision: fp32}"
-
-
-@pytest.fixture
-def decoders(translator, causal):
-    """By architecture, jobs without dropout."""
-    translator["data"]["train"] = translator["data"]["valid"]  # which `train` evaluates too
-    translator["model"]["config"]["dropout"] = 0
-    lstm = {"architecture": "lstm", "config": {"hidden_size": 16, "dropout": 0}}
-    return {"mbart": translator, "lstm": translator | {"model": lstm}, "llama": causal}
-
-
-def set_up(job, *overrides, ranks=CPU):
-    if job["model"]["architecture"] == "bert":
-        overrides = ["model.architecture=modernbert", *overrides]  # which has no dropout
-    inputs = Inputs.of(load_job(job, [EXACT, *overrides]), Terminal())
-    learner = Learner(inputs.task, Schedule.of(inputs.job.train), ranks)
-    task, data = inputs.task, inputs.datasets["train"]
-    corpus, valid = (build(task.job.cache, data, task.recipe(training=t)) for t in (True, False))
-    feeds = training_feed(task, corpus, range(1, 5)), evaluation_feed(task, valid)
-    return learner, *(replace(feed, ranks=ranks.size).local(ranks.rank) for feed in feeds)
-
-
-def train(job, *overrides, ranks=CPU):
-    learner, batches, valid = set_up(job, *overrides, ranks=ranks)
-    results = [learner.step(batch) for batch in batches]
-    return results, evaluate(learner.task, learner.model, {"valid": lambda: valid}, ranks).metrics
-
-
-def assert_agree(one, other, tolerance=1e-5):
-    for ours, theirs in zip(one[0], other[0], strict=True):
-        assert vars(ours) == pytest.approx(vars(theirs), abs=tolerance)
-    # A perplexity is e to the loss, so the loss's bound holds for its logarithm.
-    ours, theirs = (
-        {name: math.log(value) if "perplexity" in name else value for name, value in scores.items()}
-        for _, scores in (one, other)
-    )
-    assert ours == pytest.approx(theirs, abs=tolerance)
 
 
 @pytest.mark.parametrize("micro_tokens", [32, 8192])
@@ -95,16 +45,13 @@ def test_steps_equal_those_of_a_plain_padded_loop(job, micro_tokens):
     )
 
 
-def train_as_rank(rank, store, jobs):
-    torch.set_num_threads(1)
-    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=3)
-    return [train(job, ranks=Ranks(CPU.device, rank, 3)) for job in jobs]
+def train_all(jobs, ranks):
+    return [train(job, ranks=ranks) for job in jobs]
 
 
 def test_three_ranks_equal_one_even_with_fewer_examples_than_ranks(
-    job, classifier, prompt, decoders, tmp_path, prose, monkeypatch
+    job, classifier, prompt, decoders, tmp_path, prose, on_three_ranks
 ):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     small = deepcopy(job) | {"batch": {"examples": 2}}
     small["data"] |= {
         "train": write_lines(tmp_path / "one.txt", prose[:1]),
@@ -114,9 +61,7 @@ def test_three_ranks_equal_one_even_with_fewer_examples_than_ranks(
     noisy["data"] = noisy["data"] | {"max_length": 8, "overflow": "cyclic"}
     jobs = [job, small, noisy, prompt, *decoders.values()]
     expected = list(map(train, jobs))
-    with ProcessPoolExecutor(3, get_context("spawn")) as pool:
-        ranks = list(pool.map(train_as_rank, range(3), [tmp_path / "store"] * 3, [jobs] * 3))
-    for outcomes in ranks:
+    for outcomes in on_three_ranks(train_all, jobs):
         for outcome, alone in zip(outcomes, expected, strict=True):
             assert_agree(outcome, alone)
 

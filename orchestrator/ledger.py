@@ -1,0 +1,72 @@
+"""The driver's books: it puts the workers' reports into the journal, and commits checkpoints."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+from orchestrator.monitor import Monitor
+from orchestrator.run_folder import RunFolder
+from orchestrator.terminal import Terminal
+from orchestrator.training.journal import Journal
+from orchestrator.training.options import Schedule
+from orchestrator.training.reports import Ended, Report, Saved
+from pipelines.local_copies import Growing
+
+
+class Ledger:
+    def __init__(
+        self, folder: RunFolder, journal: Growing, schedule: Schedule, terminal: Terminal
+    ) -> None:
+        self._checkpoints, self._file = folder.checkpoints, journal
+        self._schedule, self._terminal = schedule, terminal
+        self._saved: dict[int, list[Saved]] = defaultdict(list)
+        self.journal, self.monitor = Journal(journal.path), Monitor(schedule.steps, terminal)
+        self.lock = threading.RLock()  # In one process, reports come from two threads.
+        self.before_commit: Callable[[], None] = lambda: None
+        self.baselines: Mapping[str, float] = {}
+        self.ended: list[Ended] = []
+
+    def rewind(self, step: int) -> None:
+        """To the checkpoint of `step`."""
+        with self.lock:
+            self._checkpoints.sweep()
+            self.journal.rewind(step)
+            self.monitor = Monitor(self._schedule.steps, self._terminal)
+            for row in self.journal.reader().new_rows():
+                self.monitor.add(row)
+            self._saved.clear()
+            self.ended.clear()
+
+    @contextmanager
+    def following(self, step: int) -> Iterator[None]:
+        """Around the work of one group of workers, who start from the checkpoint of `step`."""
+        self.rewind(step)
+        if self.baselines and not step:
+            self.post({"step": 0, "baselines": self.baselines})
+        try:
+            with self.monitor.showing():
+                yield
+        finally:
+            self._checkpoints.sweep()  # On a full disk, this makes room for the summary.
+
+    def post(self, report: Report) -> None:
+        with self.lock:
+            if isinstance(report, Saved):
+                self._note(report)
+            elif isinstance(report, Ended):
+                self.ended.append(report)
+            else:
+                self.journal.append(report)
+                self.monitor.add(report)
+
+    def _note(self, saved: Saved) -> None:
+        self._saved[saved.step].append(saved)
+        if len(self._saved[saved.step]) < saved.ranks:
+            return
+        parts = self._saved.pop(saved.step)
+        self.before_commit()
+        self._file.store()
+        files = {name: checksum for part in parts for name, checksum in part.files.items()}
+        self._checkpoints.commit(saved.step, files, saved.best)
+        self._checkpoints.prune(self._schedule.options.keep_checkpoints)

@@ -1,0 +1,78 @@
+"""Training to the end, through as many groups of workers as failures and new nodes make it take."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+from orchestrator.cluster import Cluster
+from orchestrator.faults import Fault
+from orchestrator.ledger import Ledger
+from orchestrator.signals import Stop
+from orchestrator.terminal import Terminal
+from orchestrator.training.checkpoints import DamagedCheckpoint
+from orchestrator.training.loop import Assignment
+from pipelines.cache import DamagedCache
+from pipelines.errors import JobError
+from pipelines.feed import Feed
+from pipelines.storage import remove
+
+Result = TypeVar("Result")
+
+
+def train_to_the_end(
+    whole: Assignment,
+    feeds: Mapping[str, Feed],
+    cluster: Cluster,
+    ledger: Ledger,
+    stop: Stop,
+    terminal: Terminal,
+) -> None:
+    """`whole` and `feeds` are as for a run from its first step to its last."""
+    checkpoints, retries, failures = whole.folder.checkpoints, whole.task.job.cluster.retries, 0
+    while True:
+        stop.raise_if_asked()
+        if done := checkpoints.latest():
+            terminal.say(f"Resuming from step {done}.")
+        feed = feeds["train"].after(done)
+        assignment = replace(whole, resume_from=done, until=feed.steps.stop - 1)
+        try:
+            with ledger.following(done):
+                cluster.train(assignment, {**feeds, "train": feed}, ledger, stop)
+            if ledger.ended and ledger.ended[0].finished:
+                return
+            failures = 0
+        except DamagedCheckpoint as damage:
+            if damage.args[0] != done:
+                raise
+            terminal.say(
+                f"{damage.args[1]} is damaged, so the checkpoint of step {done} is not used."
+            )
+            checkpoints.set_aside(done)
+        except Fault as fault:
+            stop.raise_if_asked()
+            failures = 1 if checkpoints.latest() > done else failures + 1
+            if failures > retries:
+                raise JobError(
+                    f"{fault}. That was try {failures} without a new checkpoint, and "
+                    f"cluster.retries is {retries}. If workers are killed for their memory, lower "
+                    f"batch.micro_tokens. The details are in {whole.folder.ray_log}, and the same "
+                    "command goes on from the last checkpoint."
+                ) from None
+            terminal.say(f"{fault}. Retry {failures} of {retries}.")
+
+
+def mending_the_cache(
+    work: Callable[[], Result], rebuild: Callable[[], object], terminal: Terminal
+) -> Result:
+    """Does `work` again for as long as it finds damage that has not been mended before."""
+    mended = set()
+    while True:
+        try:
+            return work()
+        except DamagedCache as damage:
+            if (file := damage.args[0]) in mended:
+                raise
+            terminal.say(f"{file} in the token cache is damaged, and is made anew.")
+            mended.add(file)
+            remove(file)
+            rebuild()

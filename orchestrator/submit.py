@@ -1,0 +1,206 @@
+"""`samestep submit`: a job, its small inputs and this package, sent to a cluster's job server."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.metadata import requires, version
+from pathlib import Path
+from typing import Any
+
+import orchestrator
+import pipelines
+from orchestrator.job_file import dump_yaml, read_job, validated
+from orchestrator.local_ray import environment, reload_ray_settings
+from orchestrator.ray_job import SHARED
+from orchestrator.spec import Job
+from orchestrator.terminal import Terminal
+from orchestrator.uploads import copy_inputs, locations
+from pipelines.errors import InputError, JobError, one_line
+from pipelines.places import Place
+from pipelines.sources.discovery import match_files
+
+UPLOAD_BYTES = 64 << 20
+_STOP_SECONDS = 600  # which `ray job stop` then gives the job to save
+_RECONNECTS, _RECONNECT_SECONDS = 60, 5
+_SECRET = ".tracking-uri"
+
+
+def submit(file: str, overrides: Sequence[str], address: str, *, wait: bool, install: bool) -> int:
+    """Returns the exit code."""
+    terminal, tree = Terminal(), read_job(file, overrides)
+    job = validated(tree, file)
+    _refuse_relative_folders(tree)
+    with tempfile.TemporaryDirectory() as folder:
+        entry_point = _pack(job, Path(folder), terminal)
+        with _explained(address):
+            client = _connect(address)
+            job_id = client.submit_job(
+                entrypoint=entry_point,
+                runtime_env=_runtime_env(folder, install),
+                metadata={"name": job.name, "folder": str(job.folder)},
+            )
+    stop = f"ray job stop --address {address} {job_id}"
+    terminal.say(f"Submitted {job_id}. To save and stop it: {stop}")
+    if not wait:
+        print(job_id)
+        return 0
+    try:
+        with _explained(address):
+            return _follow(client, job_id)
+    except (KeyboardInterrupt, SystemExit):
+        terminal.say(f"The job goes on. To save and stop it: {stop}")
+        raise
+
+
+def _refuse_relative_folders(tree: dict[str, Any]) -> None:
+    folders = {"output": tree.get("output") or "runs", "data.cache": tree["data"].get("cache")}
+    for key, folder in folders.items():
+        if folder and not str(folder).lower().startswith(("/", "s3://")):
+            raise InputError(
+                f"{key}: {folder} would lie in the Ray job's temporary folder, and be lost with "
+                f"it. {SHARED}"
+            )
+
+
+def _pack(job: Job, folder: Path, terminal: Terminal) -> str:
+    """Fills the working folder, and returns the command that is to run in it."""
+    tree, room = job.model_dump(mode="json", exclude_unset=True, exclude_none=True), UPLOAD_BYTES
+    _check(job, tree, terminal)
+
+    def fits(key: str, files: Sequence[Place]) -> bool:
+        nonlocal room
+        if (size := sum(file.stat().st_size for file in files)) > room:
+            terminal.say(f"{key} is too large to upload. Every node must have it at the same path.")
+            return False
+        room -= size
+        return True
+
+    copy_inputs(
+        tree, fits, folder / "inputs", lambda copy: f"./{Path(str(copy)).relative_to(folder)}"
+    )
+    if job.task.file:
+        tree["task"]["file"] = f"code/{Path(job.task.file).name}"
+        (folder / "code").mkdir()
+        (folder / tree["task"]["file"]).write_bytes(Path(job.task.file).read_bytes())
+    (folder / "job.yaml").write_text(dump_yaml(tree), "utf-8")
+
+    command = "python -m orchestrator run job.yaml"
+    if job.tracking.uri == tree.get("tracking", {}).get("uri"):
+        return command
+    # Ray logs a job's command and its environment, so a password travels in a file.
+    (folder / _SECRET).write_text(str(job.tracking.uri), "utf-8")
+    return f'MLFLOW_TRACKING_URI="$(cat {_SECRET})" {command}'
+
+
+def _check(job: Job, tree: dict[str, Any], terminal: Terminal) -> None:
+    """As `samestep check` does, unless only the cluster may be able to read an input."""
+    from orchestrator.inputs import Inputs
+
+    for key, section, name in locations(tree):
+        given = section[name]
+        if given.startswith("s3://") or (given[0] == "/" and not match_files(Path(given))[1]):
+            if Path(given).is_relative_to(Path.cwd()) and Path.cwd() != Path("/"):
+                break  # It is missing from the project, which the check will say.
+            terminal.say(f"{key} is not on this machine, so the cluster checks the data.")
+            return
+    Inputs.sampled(job).glance(terminal)
+
+
+def _runtime_env(folder: str, install: bool) -> dict[str, Any]:
+    packages = [*orchestrator.__path__, *pipelines.__path__]
+    variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_SECONDS)}
+    return {
+        "working_dir": folder,
+        "py_modules": packages,
+        "excludes": ["__pycache__"],
+        "env_vars": variables,
+        "worker_process_setup_hook": "orchestrator.python_on_path.setup",
+        **({"pip": _requirements()} if install else {}),
+    }
+
+
+def _requirements() -> list[str]:
+    """At this machine's versions. Ray's is the cluster's own."""
+    from packaging.requirements import Requirement
+
+    needed = (Requirement(line) for line in requires("samestep") or ())
+    names = (need.name for need in needed if not need.marker and need.name != "ray")
+    return [f"{name}=={version(name).partition('+')[0]}" for name in names]
+
+
+def _connect(address: str) -> Any:
+    if not address.startswith(("http://", "https://")):
+        raise InputError(f"--address: give the job server, as in http://HEAD:8265, not {address}.")
+    token = ("RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH")
+    if os.environ.keys() & token or Path("~/.ray/auth_token").expanduser().is_file():
+        os.environ.setdefault("RAY_AUTH_MODE", "token")
+    reload_ray_settings()
+    from ray.job_submission import JobSubmissionClient
+
+    for name in ("ray.dashboard", "ray._private.runtime_env"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    # Ray lets these override the address that it is given.
+    with environment(RAY_ADDRESS=None, RAY_API_SERVER_ADDRESS=None):
+        return JobSubmissionClient(address.rstrip("/"))
+
+
+@contextmanager
+def _explained(address: str) -> Iterator[None]:
+    try:
+        yield
+    except JobError:
+        raise
+    except Exception as error:  # Ray, requests and aiohttp each fail in their own ways
+        if "Authentication" in f"{type(error).__name__} {error}":
+            raise InputError(
+                f"{address} did not accept the token. Put the cluster's in RAY_AUTH_TOKEN."
+            ) from None
+        raise JobError(f"--address {address}: {one_line(error)}. Check the address.") from None
+
+
+def _follow(client: Any, job_id: str) -> int:
+    log, failures = _Log(), 0
+    while True:
+        try:
+            asyncio.run(log.tail(client, job_id))
+            if (job := client.get_job_info(job_id)).status.is_terminal():
+                break
+            failures = 0
+        except Exception:  # A tunnel to the cluster does not last for days.
+            if (failures := failures + 1) > _RECONNECTS:
+                raise
+        time.sleep(_RECONNECT_SECONDS)
+    log.show(client.get_job_logs(job_id), 0)
+    if job.status == "STOPPED":
+        return 128 + signal.SIGTERM
+    if job.driver_exit_code is None:
+        raise JobError(f"Ray could not run {job_id}: {one_line(job.message)}.")
+    return job.driver_exit_code if job.driver_exit_code >= 0 else 128 - job.driver_exit_code
+
+
+class _Log:
+    """Ray joins a job's two streams. The summary, whose braces open lines, is taken out again."""
+
+    def __init__(self) -> None:
+        self._shown, self._in_summary = 0, False
+
+    async def tail(self, client: Any, job_id: str) -> None:
+        offset, rest = 0, ""
+        async for chunk in client.tail_job_logs(job_id):
+            whole, feed, rest = (rest + chunk).rpartition("\n")
+            self.show(whole + feed, offset)
+            offset += len(whole + feed)
+
+    def show(self, text: str, offset: int) -> None:
+        """`text` starts at `offset` in the log."""
+        for line in text[max(0, self._shown - offset) :].splitlines(keepends=True):
+            self._in_summary |= line == "{\n"
+            print(line, end="", file=sys.stdout if self._in_summary else sys.stderr, flush=True)
+            self._in_summary &= line != "}\n"
+        self._shown = max(self._shown, offset + len(text))

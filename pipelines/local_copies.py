@@ -1,0 +1,64 @@
+"""Files on this machine's disk, for what S3 cannot do: be mapped to memory, or be appended to."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from pipelines.places import Place, S3Path
+from pipelines.storage import atomic, digest, sync
+
+
+def on_disk(place: Place) -> Path:
+    """A file or folder as it is. One on S3 is downloaded, once for each machine and content."""
+    if not isinstance(place, S3Path):
+        return place
+    files = [place] if place.is_file() else sorted(p for p in place.glob("**") if p.is_file())
+    if not files:
+        raise FileNotFoundError(f"{place} does not exist. Check the path.")
+    names = [str(file.relative_to(place.parent)) for file in files]
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "samestep")
+    copy = cache / digest(names, [file.etag() for file in files])
+    cache.mkdir(parents=True, exist_ok=True)
+    with FileLock(copy.with_suffix(".lock")):
+        if not copy.exists():
+            with atomic(copy) as scratch:
+                for file, name in zip(files, names, strict=True):
+                    (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+                    file.download(scratch / name)
+    return copy / place.relative_to(place.parent)
+
+
+@dataclass(frozen=True)
+class Growing:
+    """A file that is appended to at `path`, and kept at `place`."""
+
+    place: Place
+    path: Path
+
+    def store(self) -> None:
+        if isinstance(self.place, S3Path):
+            self.place.upload(self.path)
+        else:
+            sync(self.path)
+
+
+@contextmanager
+def growing(place: Place) -> Iterator[Growing]:
+    with tempfile.TemporaryDirectory() as scratch:
+        if isinstance(place, S3Path):
+            file = Growing(place, Path(scratch, place.name))
+            if place.exists():
+                place.download(file.path)
+        else:
+            file = Growing(place, place)
+            place.parent.mkdir(parents=True, exist_ok=True)
+        file.path.touch()
+        try:
+            yield file
+        finally:
+            file.store()
