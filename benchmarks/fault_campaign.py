@@ -83,6 +83,7 @@ class Storm:
     def __init__(self, folder: Path) -> None:
         self._job, self._run = write_job(folder), RunFolder(folder / "runs" / "campaign")
         self.log = folder / "log"
+        self._orphans: list[psutil.Process] = []
         self._start()
 
     def weather(self, kills: Sequence[Kill]) -> list[Kill]:
@@ -92,8 +93,14 @@ class Storm:
             if self._driver.wait(_PATIENCE):
                 raise RuntimeError(f"The run failed:\n{self.log.read_text()}")
         finally:
-            self._driver.kill()
+            if self._driver.poll() is None:
+                self._driver.kill()
         return landed
+
+    def survivors(self) -> list[psutil.Process]:
+        """Of the killed drivers' processes. Ray's agents take a minute to give their head up."""
+        alive = psutil.wait_procs(self._orphans, 120)[1]
+        return [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
 
     def _start(self) -> None:
         command = [sys.executable, "-m", "orchestrator", "run", self._job.name]
@@ -114,9 +121,7 @@ class Storm:
             victims[kill.step % len(victims)].kill()
             if kill.victim == "driver":
                 self._driver.wait()
-                if alive := psutil.wait_procs(family, 60)[1]:
-                    if any(orphan.status() != psutil.STATUS_ZOMBIE for orphan in alive):
-                        raise RuntimeError(f"{alive} outlived their driver.")
+                self._orphans += family
                 self._start()
             else:  # The other workers are about to be ended, and are no victims worth counting.
                 self._dead += victims
@@ -191,12 +196,14 @@ def main() -> None:
     options = parser.parse_args()
 
     draw, landed, failures = random.Random(options.seed), list[Kill](), 0
+    storms = []
     with tempfile.TemporaryDirectory() as scratch:
         Storm(calm := Path(scratch, "calm")).weather([])
         expected = outcome(calm)
         while len(landed) < options.kills:
             folder = Path(tempfile.mkdtemp(dir=scratch), "run")
-            landed += (kills := Storm(folder).weather(draw_kills(draw, _KILLS_PER_RUN)))
+            storms.append(Storm(folder))
+            landed += (kills := storms[-1].weather(draw_kills(draw, _KILLS_PER_RUN)))
             differing = [name for name, found in outcome(folder).items() if found != expected[name]]
             failures += bool(differing)
             told = ", ".join(f"{kill.victim} while {kill.moment}" for kill in kills)
@@ -204,10 +211,14 @@ def main() -> None:
                 f"{told}: {' and '.join(differing) + ' differ' if differing else 'same'}",
                 flush=True,
             )
-    print(f"{len(landed)} kills, {failures} runs that differ from the calm one")
+    survivors = [process for storm in storms for process in storm.survivors()]
+    print(
+        f"{len(landed)} kills in {len(storms)} runs, of which {failures} differ from the calm one"
+    )
+    print(f"{len(survivors)} processes outlived their driver")
     for field in ("victim", "moment"):
         print(dict(Counter(getattr(kill, field) for kill in landed)))
-    sys.exit(bool(failures))
+    sys.exit(bool(failures or survivors))
 
 
 if __name__ == "__main__":

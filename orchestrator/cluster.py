@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from orchestrator.faults import foreseen
+from orchestrator.faults import foreseen, judge
 from orchestrator.ledger import Ledger
 from orchestrator.local_ray import environment, local_ray
 from orchestrator.signals import Stop, handled
@@ -53,11 +53,16 @@ class Cluster(ExitStack):
         """A `Mapper`."""
         if self._job.cluster.workers == 0:
             return map(function, items)
-        self.connect().await_a_cpu()
+        self._connect().await_a_cpu()
         self._check_nodes(self._files)
         from pipelines.ray_data import map_in_order
 
         return map_in_order(function, items, self._job.cluster.retries)
+
+    def require_workers(self) -> None:
+        """Refuses a job that the cluster could never train."""
+        if self._job.cluster.workers != 0:
+            self._connect()
 
     def train(
         self, assignment: Assignment, feeds: dict[str, Feed], ledger: Ledger, stop: Stop
@@ -65,7 +70,7 @@ class Cluster(ExitStack):
         """Runs the loop on one group of workers, until they finish, pause or fail."""
         if self._job.cluster.workers == 0:
             return _train_here(assignment, feeds, _DirectLink(ledger.post, stop.__bool__))
-        supply = self.connect()
+        supply = self._connect()
         from orchestrator.ray_train import WorkerGroup
 
         self._release()
@@ -89,15 +94,18 @@ class Cluster(ExitStack):
                 ledger.post(report)
                 if len(ledger.ended) == workers:
                     return None
-        except BaseException:
+        except BaseException as error:
             group.kill()
+            if isinstance(error, OSError):  # of the ledger's own writes
+                raise judge(error) from None
             raise
 
-    def connect(self) -> Supply:
+    def _connect(self) -> Supply:
         if self._supply:
             return self._supply
         log = (self._job.folder if self._trains else self._job.cache) / "ray.log"
-        self.enter_context(_output_to(self.enter_context(growing(log)).path))
+        self.callback((file := self.enter_context(growing(log))).store)
+        self.enter_context(_output_to(file.path))
         self.enter_context(environment(**_RAY_TRAIN))
         with handled(signal.SIGTERM):  # which `ray.init` takes over
             self.enter_context(_ray(self._terminal, log))

@@ -9,7 +9,8 @@ from typing import Self
 from pipelines.errors import JobError, one_line
 
 _OUT_OF_MEMORY = re.compile(r"OutOfMemory|MemoryError|out of memory|can't allocate memory")
-_OF_THE_CLUSTER = re.compile(r"gloo|NCCL|Dist\w*Error|Timed out|CUDA error(?!: device-side)")
+_LOST_CONTACT = re.compile(r"gloo|NCCL|Dist\w*Error|Timed out")
+_OF_THE_DEVICE = re.compile(r"CUDA error(?!: device-side assert)")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LASTING = (errno.EACCES, errno.EPERM, errno.EROFS)
 
@@ -32,14 +33,18 @@ class Failed:
 
 def judge(error: BaseException) -> JobError:
     """A `Fault`, if another try may help."""
-    while (cause := getattr(error, "cause", None)) and isinstance(cause, BaseException):
-        error = cause  # Ray wraps what a task raises.
+    for wrapped in ("health_check_failure", "controller_failure", "cause"):  # by Ray
+        if isinstance(cause := getattr(error, wrapped, None), BaseException):
+            return judge(cause)
     if known := foreseen(error):
         return known
     described = f"{type(error).__name__}: {one_line(error)}"
+    if "ActorDiedError" in described or "ActorUnavailableError" in described:
+        return Fault("A worker or its node died")
+    if isinstance(error, RuntimeError) and _LOST_CONTACT.search(f"{error!r}"):
+        return Fault("The workers lost contact with each other")
     is_rays = type(error).__module__.startswith("ray.")
-    is_torchs = isinstance(error, RuntimeError) and _OF_THE_CLUSTER.search(f"{error!r}")
-    if is_rays or is_torchs or isinstance(error, OSError):
+    if is_rays or isinstance(error, OSError) or _OF_THE_DEVICE.search(described):
         return Fault(described)
     return JobError(f"Training failed: {described}. The traceback is in the run's ray.log.")
 

@@ -1,16 +1,13 @@
 """A job from its spec to its summary: prepare, train, evaluate, export, and resume any of them."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 from orchestrator import ray_job
 from orchestrator.cluster import Cluster
 from orchestrator.folder_lock import Confirm
 from orchestrator.inputs import Inputs, evaluation_feed, training_feed
-from orchestrator.ledger import Ledger
 from orchestrator.recovery import mending_the_cache, train_to_the_end
-from orchestrator.results import Results
 from orchestrator.run_folder import Record, RunFolder
 from orchestrator.signals import Stop, stop_request
 from orchestrator.spec import BatchSize, Job, Tracking
@@ -21,8 +18,10 @@ from orchestrator.training.best import watched_metric
 from orchestrator.training.loop import Assignment
 from orchestrator.training.options import Schedule, default_warmup
 from pipelines.cache import Corpus
+from pipelines.errors import InputError
 from pipelines.local_copies import growing
 from pipelines.order import Order
+from pipelines.places import S3Path
 from pipelines.storage import write_text
 
 
@@ -38,91 +37,71 @@ def check_job(job: Job) -> dict[str, Any]:
 
 def prepare_job(job: Job) -> dict[str, Any]:
     """Fills the token cache, and returns the data's statistics."""
-    inputs = Inputs.of(ray_job.settled(job), terminal := Terminal())
-    inputs.glance(terminal)
-    with Cluster(inputs.job, inputs.first_files, terminal, trains=False) as cluster:
-        return _statistics(inputs.corpora(cluster.map, terminal))
+    with ray_job.settled(job) as job:
+        _require_buckets(job)
+        inputs = Inputs.of(job, terminal := Terminal())
+        inputs.glance(terminal)
+        with Cluster(job, inputs.first_files, terminal, trains=False) as cluster:
+            return _statistics(inputs.corpora(cluster.map, terminal))
 
 
 def run_job(job: Job) -> dict[str, Any]:
     quiet_libraries()
     terminal, folder = Terminal(), RunFolder(job.folder)
-    inputs = Inputs.of(ray_job.settled(job), terminal)
-    folder.refuse_changes(_with_defaults(inputs))
-    inputs.glance(terminal)  # Most bad data shows here, before the wait for Ray.
-    with (
-        folder.claim() as confirm,
-        Cluster(inputs.job, inputs.first_files, terminal, trains=True) as cluster,
-    ):
-        corpora = inputs.corpora(cluster.map, terminal)
-        earlier = folder.record()
-        began = earlier.first_steps if earlier and folder.has_results else 0
-        job = _with_length(_with_defaults(inputs), corpora["train"], began)
-        steps, digests = job.train.steps or 0, inputs.digests(corpora)
-        folder.refuse_changes(job, digests)
+    with ray_job.settled(job) as job:
+        _require_buckets(job)
+        inputs = Inputs.of(job, terminal)
+        folder.refuse_changes(_with_defaults(inputs))
+        inputs.glance(terminal)  # Most bad data shows here, before the wait for Ray.
+        cluster = Cluster(job, inputs.first_files, terminal, trains=True)
+        with folder.claim() as confirm, cluster:
+            return _run(inputs, cluster, confirm, terminal)
 
-        if finished := folder.is_finished_at(steps) and folder.summary():
-            more = "Raise train.steps to extend it."
-            ended = "Its train.patience ran out." if finished.get("out_of_patience") else more
-            terminal.say(f"{folder.path} is finished. {ended}")
-            if PENDING not in finished:
-                return finished
-        elif job.cluster.workers != 0:
-            cluster.connect()
 
-        columns = inputs.datasets["train"].columns
-        record = Record(folder.identity_for(job, digests), began or steps, digests, columns)
-        folder.begin(job, record)
+def _run(inputs: Inputs, cluster: Cluster, confirm: Confirm, terminal: Terminal) -> dict[str, Any]:
+    folder, corpora = RunFolder(inputs.job.folder), inputs.corpora(cluster.map, terminal)
+    earlier = folder.record()
+    began = earlier.first_steps if earlier and folder.has_results else 0
+    job = _with_length(_with_defaults(inputs), corpora["train"], began)
+    steps, digests = job.train.steps or 0, inputs.digests(corpora)
+    folder.refuse_changes(job, digests)
+    identity = folder.identity_for(job, digests)
+
+    if is_finished := folder.is_finished_at(steps):
+        stored, more = folder.summary(), "Raise train.steps to extend it."
+        ended = "Its train.patience ran out." if stored.get("out_of_patience") else more
+        terminal.say(f"{folder.path} is finished. {ended}")
+        if PENDING not in stored:
+            return stored
+    else:
+        cluster.require_workers()
+        folder.begin(
+            job, Record(identity, began or steps, digests, inputs.datasets["train"].columns)
+        )
         for key, definition in inputs.trained_tokenizers.items():
             write_text(folder.trained_tokenizer(key), definition)
 
-        task = inputs.task.resolved(job)
-        with growing(folder.journal.path) as journal, stop_request() as stop:
-            ledger = Ledger(folder, journal, Schedule.of(job.train), terminal)
-            results = Results(task, ledger.journal, terminal)
-            summary = Summary(task, record, _statistics(corpora), ledger, results, terminal)
-            if finished:
-                summary.open(finished)
-                summary.close("finished")
-                return summary.content
-            with _summarized(summary, ledger, folder, confirm, terminal):
-                _train(inputs, task, corpora, cluster, ledger, results, stop, terminal)
+    task = inputs.task.resolved(job)
+    with growing(folder.journal.path) as journal:
+        summary = Summary(task, identity, _statistics(corpora), journal, confirm, terminal)
+        if is_finished:
+            summary.catch_up()
+            return summary.content
+        with stop_request() as stop, summary.running():
+            mending_the_cache(
+                lambda: _train(task, corpora, cluster, summary, stop, terminal),
+                lambda: inputs.corpora(cluster.map, terminal),
+                terminal,
+            )
     terminal.say(f"Finished. The model is in {folder.model}.")
     return summary.content
 
 
-@contextmanager
-def _summarized(
-    summary: Summary, ledger: Ledger, folder: RunFolder, confirm: Confirm, terminal: Terminal
-) -> Iterator[None]:
-    """However training ends, the summary and MLflow say so."""
-
-    def before_commit() -> None:
-        confirm()
-        summary.update("running")
-
-    ledger.before_commit, status = before_commit, "failed"
-    ledger.rewind(folder.checkpoints.latest())
-    summary.open()
-    try:
-        yield
-        status = "finished"
-    except (KeyboardInterrupt, SystemExit):
-        status = "stopped"
-        terminal.say(f"Stopped. The same command goes on from step {folder.checkpoints.latest()}.")
-        raise
-    finally:
-        confirm()
-        summary.close(status)
-
-
 def _train(
-    inputs: Inputs,
     task: Task,
     corpora: dict[str, Corpus],
     cluster: Cluster,
-    ledger: Ledger,
-    results: Results,
+    summary: Summary,
     stop: Stop,
     terminal: Terminal,
 ) -> None:
@@ -133,13 +112,18 @@ def _train(
     untracked = task.resolved(job.model_copy(update={"tracking": Tracking()}))
     whole = Assignment(untracked, schedule, folder, resume_from=0, until=schedule.steps)
 
-    def train() -> None:
-        ledger.baselines = results.baselines(corpora["train"], feeds)
-        train_to_the_end(whole, feeds, cluster, ledger, stop, terminal)
-
-    results.point_out_losses(_statistics(corpora))
-    mending_the_cache(train, lambda: inputs.corpora(cluster.map, terminal), terminal)
+    ledger, results = summary.ledger, summary.results
+    ledger.baselines = results.baselines(corpora["train"], feeds)
+    train_to_the_end(whole, feeds, cluster, ledger, stop, terminal)
     results.conclude(ledger.monitor.step, folder.checkpoints.best(ledger.monitor.step))
+
+
+def _require_buckets(job: Job) -> None:
+    for key, folder in (("output", job.output), ("data.cache", job.cache)):
+        if isinstance(folder, S3Path) and not folder.bucket.exists():
+            raise InputError(
+                f"{key}: there is no bucket {folder.bucket}. Create it, or name another."
+            )
 
 
 def _with_defaults(inputs: Inputs) -> Job:

@@ -4,6 +4,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 
 from orchestrator.monitor import Monitor
 from orchestrator.run_folder import RunFolder
@@ -11,19 +12,23 @@ from orchestrator.terminal import Terminal
 from orchestrator.training.journal import Journal
 from orchestrator.training.options import Schedule
 from orchestrator.training.reports import Ended, Report, Saved
-from pipelines.local_copies import Growing
 
 
 class Ledger:
     def __init__(
-        self, folder: RunFolder, journal: Growing, schedule: Schedule, terminal: Terminal
+        self,
+        folder: RunFolder,
+        journal: Path,
+        schedule: Schedule,
+        terminal: Terminal,
+        before_commit: Callable[[], None],
     ) -> None:
-        self._checkpoints, self._file = folder.checkpoints, journal
+        """`before_commit` must store the journal, which a checkpoint may never be ahead of."""
+        self._checkpoints, self._before_commit = folder.checkpoints, before_commit
         self._schedule, self._terminal = schedule, terminal
         self._saved: dict[int, list[Saved]] = defaultdict(list)
-        self.journal, self.monitor = Journal(journal.path), Monitor(schedule.steps, terminal)
+        self.journal, self.monitor = Journal(journal), Monitor(schedule.steps, terminal)
         self.lock = threading.RLock()  # In one process, reports come from two threads.
-        self.before_commit: Callable[[], None] = lambda: None
         self.baselines: Mapping[str, float] = {}
         self.ended: list[Ended] = []
 
@@ -65,8 +70,7 @@ class Ledger:
         if len(self._saved[saved.step]) < saved.ranks:
             return
         parts = self._saved.pop(saved.step)
-        self.before_commit()
-        self._file.store()
+        self._before_commit()
         files = {name: checksum for part in parts for name, checksum in part.files.items()}
         self._checkpoints.commit(saved.step, files, saved.best)
         self._checkpoints.prune(self._schedule.options.keep_checkpoints)

@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -19,13 +21,15 @@ def job_id() -> str | None:
     return _config().get("metadata", {}).get("job_submission_id")
 
 
-def settled(job: Job) -> Job:
+@contextmanager
+def settled(job: Job) -> Iterator[Job]:
     """A submitted job runs in a copy of its working folder, which Ray later deletes.
 
     Nothing may be written there, and the inputs that lie there are kept in the cache.
     """
     if not _config().get("runtime_env", {}).get("working_dir"):
-        return job
+        yield job
+        return
     lost = "lies in the Ray job's temporary folder, and would be lost with it."
     for key, folder in (("output", job.output), ("data.cache", job.cache)):
         if _is_temporary(folder):
@@ -34,7 +38,9 @@ def settled(job: Job) -> Job:
     is_lost = scheme.startswith("sqlite") and _is_temporary(place(unquote(database)))
     if is_lost or _is_temporary(artifact_root(job)):
         raise InputError(f"tracking.uri: MLflow's database {lost} Give an MLflow server's address.")
-    return relocated(job, lambda _, files: _is_temporary(files[0]), job.cache / "uploads")
+    job = relocated(job, lambda _, files: _is_temporary(files[0]), job.cache / "uploads")
+    with chdir("/"):  # Each node that shares this one's disk deletes the copy, and makes it anew.
+        yield job
 
 
 def point_to(mlflow_run_id: str) -> None:

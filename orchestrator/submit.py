@@ -37,7 +37,7 @@ def submit(file: str, overrides: Sequence[str], address: str, *, wait: bool, ins
     job = validated(tree, file)
     _refuse_relative_folders(tree)
     with tempfile.TemporaryDirectory() as folder:
-        entry_point = _pack(job, Path(folder), terminal)
+        entry_point = pack(job, Path(folder), terminal)
         with _explained(address):
             client = _connect(address)
             job_id = client.submit_job(
@@ -68,7 +68,7 @@ def _refuse_relative_folders(tree: dict[str, Any]) -> None:
             )
 
 
-def _pack(job: Job, folder: Path, terminal: Terminal) -> str:
+def pack(job: Job, folder: Path, terminal: Terminal) -> str:
     """Fills the working folder, and returns the command that is to run in it."""
     tree, room = job.model_dump(mode="json", exclude_unset=True, exclude_none=True), UPLOAD_BYTES
     _check(job, tree, terminal)

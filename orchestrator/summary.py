@@ -1,15 +1,19 @@
 """A run's `summary.json` and its entry in MLflow, kept in step with how the run is going."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from orchestrator import ray_job
+from orchestrator.folder_lock import Confirm
 from orchestrator.ledger import Ledger
 from orchestrator.results import Results
-from orchestrator.run_folder import Record, RunFolder
+from orchestrator.run_folder import RunFolder
 from orchestrator.tasks import Task
 from orchestrator.terminal import Terminal
 from orchestrator.tracker import Tracker
+from orchestrator.training.options import Schedule
+from pipelines.local_copies import Growing
 
 PENDING = "mlflow_pending"
 
@@ -18,71 +22,92 @@ class Summary:
     def __init__(
         self,
         task: Task,
-        record: Record,
+        identity: str,
         data: Mapping[str, Any],
-        ledger: Ledger,
-        results: Results,
+        journal: Growing,
+        confirm: Confirm,
         terminal: Terminal,
     ) -> None:
-        self._task, self._ledger, self._results, self._terminal = task, ledger, results, terminal
-        self._folder, self._identity, self._data = RunFolder(task.job.folder), record.id, data
-        self._known_id = self._folder.summary().get("mlflow_run_id")
-        self._is_open = False
-        self.content: dict[str, Any] = {}
+        """`data` holds each data set's statistics."""
+        self._task, self._data, self._confirm, self._terminal = task, data, confirm, terminal
+        self._folder, self._journal, job = RunFolder(task.job.folder), journal, task.job
+        self.ledger = Ledger(
+            self._folder, journal.path, Schedule.of(job.train), terminal, self._note
+        )
+        self.results = Results(task, self.ledger.journal, terminal)
+        self.content = self._folder.summary()
+        known_id = self.content.get("mlflow_run_id")
+        self._tracker = Tracker(job, identity, known_id, self.ledger.journal, terminal)
+        self._tracker.describe(job, data, task.signatures)
+        self._is_closed = False
 
-    def open(self, finished: Mapping[str, Any] | None = None) -> None:
-        """`finished` is the summary of a run that has only MLflow left to tell."""
-        job, terminal = self._task.job, self._terminal
-        self._tracker = Tracker(job, self._identity, self._known_id, self._ledger.journal, terminal)
-        self._tracker.describe(job, self._data, self._task.signatures)
-        self.content, self._is_open = dict(finished or {}), True
-        self.update("running")
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """However training ends, the summary and MLflow say so."""
+        checkpoints, status = self._folder.checkpoints, "failed"
+        self.ledger.rewind(checkpoints.latest())
+        self._note()
+        self.results.point_out_losses(self._data)
         self._tracker.start(self._take_id)
+        try:
+            yield
+            status = "finished"
+        except (KeyboardInterrupt, SystemExit):
+            status = "stopped"
+            self._terminal.say(
+                f"Stopped. The same command goes on from step {checkpoints.latest()}."
+            )
+            raise
+        finally:
+            try:
+                # The folder comes first, since a job that is told to stop may have only seconds.
+                self._note(status)
+            finally:
+                self._close(status)
 
-    def update(self, status: str) -> None:
-        if self.content.get("status") == "finished":
-            return
-        task, results = self._task, self._results
-        with self._ledger.lock:
-            monitor, job_id = self._ledger.monitor, ray_job.job_id()
+    def catch_up(self) -> None:
+        """For a finished run, of which MLflow lacks a part."""
+        self._tracker.start(self._take_id)
+        self._close("finished")
+
+    def _note(self, status: str = "running") -> None:
+        task, results, job_id = self._task, self.results, ray_job.job_id()
+        signatures = task.signatures if task.job.data.valid else {}
+        with self.ledger.lock:
+            self._confirm()
+            self._journal.store()
             self.content = {
                 "status": status,
-                "steps": monitor.step,
+                "steps": self.ledger.monitor.step,
                 **results.choice,
-                "mlflow_run_id": self._known_id,
+                "mlflow_run_id": self.content.get("mlflow_run_id"),
                 PENDING: True,
                 **({"ray_job_id": job_id} if job_id else {}),
-                "metrics": dict(sorted((monitor.metrics | results.metrics).items())),
-                **(
-                    {"signatures": task.signatures}
-                    if task.signatures and task.job.data.valid
-                    else {}
-                ),
+                "metrics": dict(sorted((self.ledger.monitor.metrics | results.metrics).items())),
+                **({"signatures": signatures} if signatures else {}),
                 "data": self._data,
             }
             self._folder.write_summary(self.content)
 
-    def close(self, status: str) -> None:
-        """The folder comes first, since a job that is told to stop may have only seconds."""
+    def _close(self, status: str) -> None:
         try:
-            self.update(status)
             if status == "finished":
                 exported = self.content.get("best_step", self.content["steps"])
-                for name, content in self._results.artifacts(exported).items():
+                for name, content in self.results.artifacts(exported).items():
                     self._tracker.attach(name, content)
         finally:
-            is_tracked = self._tracker.close(status)
-            with self._ledger.lock:
-                self._is_open = False
-        if is_tracked:
+            has_all = self._tracker.close(status)
+            with self.ledger.lock:
+                self._is_closed = True
+        if has_all and self.content["status"] == status:
             del self.content[PENDING]
             self._folder.write_summary(self.content)
 
     def _take_id(self, run_id: str) -> None:
-        with self._ledger.lock:
-            if not self._is_open:
+        with self.ledger.lock:
+            if self._is_closed:
                 return
-            self._known_id = self.content["mlflow_run_id"] = run_id
+            self.content["mlflow_run_id"] = run_id
             self._folder.write_summary(self.content)
         if job_id := ray_job.job_id():
             ray_job.point_to(run_id)

@@ -35,7 +35,7 @@ def on_disk(place: Place) -> Path:
 
 @dataclass(frozen=True)
 class Growing:
-    """A file that is appended to at `path`, and kept at `place`."""
+    """A file that is appended to at `path`, and that `store` keeps at `place`."""
 
     place: Place
     path: Path
@@ -58,7 +58,4 @@ def growing(place: Place) -> Iterator[Growing]:
             file = Growing(place, place)
             place.parent.mkdir(parents=True, exist_ok=True)
         file.path.touch()
-        try:
-            yield file
-        finally:
-            file.store()
+        yield file

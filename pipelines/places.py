@@ -44,6 +44,10 @@ class S3Path:
         return _file_system(self.key.parts[0], os.environ.get("AWS_ENDPOINT_URL"))
 
     @property
+    def bucket(self) -> "S3Path":
+        return S3Path(PurePosixPath(self.key.parts[0]))
+
+    @property
     def name(self) -> str:
         return self.key.name
 

@@ -40,10 +40,10 @@ from tests.support import (
 
 EXACT = {
     "model.architecture": "modernbert",
-    "train": {"steps": 140, "evaluate_every": 70, "precision": "fp32", "checkpoint_every": 20},
+    "train": {"steps": 140, "evaluate_every": 70, "precision": "fp32", "checkpoint_every": 5},
 }
 PROGRAMS = Path(sys.executable).parent
-# While the file `gate` exists, it holds the run at a few steps a second. It does as that file says.
+# A task that does as the file `gate` says, and takes two steps a second until that is "open".
 GATED = """
 import os, signal, time
 from pathlib import Path
@@ -56,12 +56,14 @@ class Gated(MaskedLM):
         return [f"Running {orchestrator.__file__}."]
 
     def loss(self, model, examples):
-        if (gate := Path(GATE)).exists():
-            time.sleep(0.5)
-            if gate.read_text() == "hang" and os.environ["RANK"] == "1":
-                gate.unlink()
-                os.kill(os.getpid(), signal.SIGSTOP)
-            assert gate.read_text() != "mistake", "a bug of the user's"
+        order = (gate := Path(GATE)).read_text()
+        time.sleep(0.5 * (order != "open"))
+        if os.environ.get("RANK") != "1":
+            return super().loss(model, examples)
+        if order == "hang":
+            gate.write_text("mistake")
+            os.kill(os.getpid(), signal.SIGSTOP)
+        assert order != "mistake", "a bug of the user's"
         return super().loss(model, examples)
 """
 
@@ -135,7 +137,7 @@ def test_a_submitted_job_outlives_a_node_and_takes_a_new_one(
         print(f"Training went on {time.monotonic() - killed:.0f} s after the node was killed.")
         stack.enter_context(extra_node(num_cpus=2))
         command.wait_for(lambda: steps_after("2 CPU workers"))
-        gate.unlink()
+        gate.write_text("open")
         log = command.finish()
     assert "Joining Ray at" in log
     assert (log.count("Retry 1 of 3"), log.count("room for more workers")) == (1, 1)
@@ -158,20 +160,21 @@ def test_two_sharded_workers_on_s3_are_stopped_and_one_finishes_their_job(
     address, folder = f"http://{cluster.dashboard_url}", RunFolder(bucket / "runs" / job["name"])
     submit = ["submit", "job.yaml", f"--address={address}", f"output={bucket}/runs"]
     submit += [f"data.train={bucket}/corpus", f"tracking.uri=sqlite:///{output}/mlflow.db"]
-    sharded = "cluster={workers: 2, sharding: fsdp}"
-    (job_id,) = samestep(*submit, sharded, "--no-wait").split()
+    submit += ["train.checkpoint_every=1000"]
+    (job_id,) = samestep(*submit, "cluster={workers: 2, sharding: fsdp}", "--no-wait").split()
 
     client = JobSubmissionClient(address)
-    wait_until(lambda: folder.checkpoints.latest() or client.get_job_status(job_id).is_terminal())
+    wait_until(lambda: re.search("Step 1/140|Traceback", client.get_job_logs(job_id)))
+    time.sleep(3)
     subprocess.run([PROGRAMS / "ray", "job", "stop", f"--address={address}", job_id], check=True)
     log, stopped = client.get_job_logs(job_id), folder.summary()
     assert "2 CPU workers, sharded" in log
     assert re.search(r"Running \S+/py_modules_files/", log)
     assert stopped["status"] == "stopped"
-    assert 20 < stopped["steps"] == folder.checkpoints.latest() < 40
+    assert stopped["steps"] == steps_of(folder.path)[-1][0] == folder.checkpoints.latest()
     assert mlflow_client(output).get_run(stopped["mlflow_run_id"]).info.status == "KILLED"
 
-    gate.unlink()
+    gate.write_text("open")
     summary = json.loads(samestep(*submit, "cluster.workers=1"))
     assert summary == folder.summary()
     assert summary["mlflow_run_id"] == stopped["mlflow_run_id"]
@@ -204,12 +207,6 @@ def test_a_hung_worker_is_replaced_and_a_user_s_bug_is_not_retried(
 ):
     monkeypatch.chdir(project)
     gate.write_text("hang")
-
-    def then_a_mistake():
-        wait_until(lambda: not gate.exists())
-        gate.write_text("mistake")
-
-    threading.Thread(target=then_a_mistake, daemon=True).start()
     with pytest.raises(JobError, match="AssertionError: a bug of the user's"):
         orchestrator.run("job.yaml", ["cluster={workers: 2, timeout: 10}", "data.valid=null"])
     (retry,) = re.findall(".*Retry.*", capsys.readouterr().err)
@@ -225,7 +222,7 @@ def test_a_cluster_with_gpu_nodes(cluster, job, tmp_path):
 
         supply = Supply(options, terminal, trains=True)
         assert (supply.await_workers(lambda: None), supply.for_each(3)["GPU"]) == (3, 1)
-        with pytest.raises(InputError, match="4 need 4 GPUs. The cluster has 3, and cannot grow"):
+        with pytest.raises(InputError, match=r"4 need 4 GPUs\. The cluster has 3, and cannot grow"):
             Supply(ClusterOptions(workers=4), terminal, trains=True)
 
         # For the other node's processes this path leads elsewhere, as a local disk's would.

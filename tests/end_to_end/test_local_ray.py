@@ -35,6 +35,14 @@ def assert_private(family):
 
 def test_a_run_whose_processes_are_killed_ends_as_a_calm_one(tmp_path):
     """A short campaign. The calm run's program imported Ray before we could set it up."""
+    kills = [
+        Kill("preparing", -1, "data task"),
+        Kill("saving", 41, "worker"),
+        Kill("training", 195, "driver"),
+    ]
+    storm = fault_campaign.Storm(tmp_path / "storm")
+    assert storm.weather(kills) == kills
+
     program = "import ray, orchestrator; orchestrator.run('job.yaml')"
     calm_folder = fault_campaign.write_job(tmp_path / "calm").parent
     with Command([sys.executable, "-c", program], calm_folder) as calm:
@@ -43,13 +51,6 @@ def test_a_run_whose_processes_are_killed_ends_as_a_calm_one(tmp_path):
         assert calm.finish() == ""
         assert not calm.family()
 
-    kills = [
-        Kill("preparing", -1, "data task"),
-        Kill("saving", 41, "worker"),
-        Kill("training", 195, "driver"),
-    ]
-    storm = fault_campaign.Storm(tmp_path / "storm")
-    assert storm.weather(kills) == kills
     expected = fault_campaign.outcome(calm_folder)
     assert fault_campaign.outcome(tmp_path / "storm") == expected
     assert expected["MLflow's runs"] == [("FINISHED", True)]
@@ -61,6 +62,7 @@ def test_a_run_whose_processes_are_killed_ends_as_a_calm_one(tmp_path):
     assert (log.count("Retry 1 of 3"), log.count("Resuming from step")) == (1, 2)
     assert all(word not in log + calm.stderr for word in ("INFO", "WARNING", "pid=", "\x1b"))
     assert "pid=" in folder.ray_log.read_text()
+    assert not storm.survivors()
 
 
 def test_a_long_run_evaluates_and_saves_its_step_when_all_its_processes_get_sigterm(

@@ -269,12 +269,3 @@ def test_an_output_with_awkward_characters_holds_its_own_database(job, tmp_path)
     assert list(tmp_path.iterdir()) == [output]
     assert (output / "mlflow.db").exists()
     assert len(list(output.glob("mlartifacts/**/job.yaml"))) == 1
-
-
-def test_output_in_a_submitted_jobs_temporary_folder_is_refused(job, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv(
-        "RAY_JOB_CONFIG_JSON_ENV_VAR", '{"runtime_env": {"working_dir": "gcs://a.zip"}}'
-    )
-    with pytest.raises(InputError, match="would be lost"):
-        orchestrator.run(job, ["output=runs"])

@@ -1,11 +1,15 @@
+import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
 
 import pytest
 
 from pipelines.cache import build
 from pipelines.dataset import Share
 from pipelines.errors import InputError, JobError
-from tests.support import corpus_of, dataset, recipe, write_lines
+from pipelines.recipes.masked_lm import MaskedLMRecipe
+from tests.support import MASKED, corpus_of, dataset, recipe, write_lines
 
 
 def everything(corpus):
@@ -55,6 +59,38 @@ def test_a_damaged_shard_is_never_read_as_data(tmp_path, prose, tokenizer):
     shard.write_bytes(content)
     with pytest.raises(JobError, match="is damaged"):
         everything(corpus)
+
+
+def test_a_shard_whose_marker_is_damaged_is_made_anew(tmp_path, prose, tokenizer):
+    sound = corpus_of(tmp_path, prose, recipe(tokenizer)).manifest
+    expected, (marker,) = sound.read_bytes(), tmp_path.glob("cache/shards/*.json")
+    marker.write_text(marker.read_text().replace('"tokens": ', '"tokens": 1'))
+    sound.unlink()
+    assert corpus_of(tmp_path, prose, recipe(tokenizer)).manifest.read_bytes() == expected
+
+
+def test_two_jobs_may_build_one_cache_at_once(tmp_path, prose, tokenizer, stock_tokenizer):
+    data, both = dataset(write_lines(tmp_path / "a.txt", prose)), Barrier(2, timeout=60)
+
+    class Together(MaskedLMRecipe):
+        def encode(self, records):
+            both.wait()  # Each is now in the middle of the same shard.
+            return super().encode(records)
+
+    with ThreadPoolExecutor(2) as jobs:
+        one, other = jobs.map(
+            lambda _: build(tmp_path, data, Together(MASKED, tokenizer, 4096)), "ab"
+        )
+    assert one == other
+    assert everything(one) == stock_tokenizer(prose)["input_ids"]
+    assert not list(tmp_path.rglob("*.partial"))
+
+
+def test_a_half_written_shard_is_removed_once_no_job_can_be_writing_it(tmp_path, tokenizer):
+    old, new = (write_lines(tmp_path / f"cache/shards/.{name}.partial", ["x"]) for name in "ab")
+    os.utime(old, (0, 0))
+    corpus_of(tmp_path, ["text"], recipe(tokenizer))
+    assert (old.exists(), new.exists()) == (False, True)
 
 
 def test_a_corpus_without_text_is_refused(tmp_path, tokenizer):

@@ -1,0 +1,211 @@
+"""What fails in one process: signals, disks, checkpoints, the cache. tests/end_to_end kills."""
+
+import json
+import os
+import resource
+import shutil
+import signal
+from contextlib import contextmanager
+from threading import Event
+
+import pytest
+import ray.exceptions
+import torch
+
+import orchestrator
+from orchestrator.faults import Fault, judge
+from orchestrator.run_folder import RunFolder
+from orchestrator.training.checkpoints import Checkpoints
+from orchestrator.training.learner import Learner
+from pipelines.errors import InputError, JobError
+from tests.support import (
+    assert_same_weights,
+    before_step,
+    folder_of,
+    mlflow_client,
+    run_until,
+    steps_of,
+    write_lines,
+)
+
+
+@pytest.fixture(scope="module")
+def calm(make_job):
+    orchestrator.run(job := make_job("calm-faults"))
+    return folder_of(job)
+
+
+def assert_finishes_as(calm, job):
+    orchestrator.run(job)
+    assert_same_weights(folder_of(job), calm)
+    assert [step for step, _ in steps_of(folder_of(job))] == list(range(1, 13))
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.fixture
+def hears_ctrl_c():
+    """A shell starts a background job with SIGINT ignored, and Python leaves it so."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    assert signal.signal(signal.SIGINT, earlier) == signal.default_int_handler
+
+
+@pytest.mark.parametrize(
+    ("numbers", "error", "saved"),
+    [
+        ([signal.SIGINT], KeyboardInterrupt, 8),
+        ([signal.SIGTERM, signal.SIGTERM], SystemExit, 8),
+        ([signal.SIGINT, signal.SIGINT], KeyboardInterrupt, 5),
+    ],
+)
+def test_a_signal_lets_the_step_finish_and_a_second_ctrl_c_does_not(
+    calm, job, output, hears_ctrl_c, numbers, error, saved
+):
+    with before_step(8, lambda: list(map(signal.raise_signal, numbers))), pytest.raises(error):
+        orchestrator.run(job)
+    folder = RunFolder(folder_of(job))
+    assert (folder.summary()["status"], folder.checkpoints.latest()) == ("stopped", saved)
+    assert mlflow_client(output).get_run(folder.summary()["mlflow_run_id"]).info.status == "KILLED"
+    assert_finishes_as(calm, job)
+
+
+def test_training_goes_on_while_a_checkpoint_is_written(calm, job, monkeypatch):
+    write, at_step_9 = Checkpoints.write, Event()
+
+    def write_late(*arguments):
+        assert at_step_9.wait(60)
+        return write(*arguments)
+
+    monkeypatch.setattr(Checkpoints, "write", write_late)
+    with before_step(9, at_step_9.set):
+        assert run_until(10, job)["steps"] == 9
+    assert RunFolder(folder_of(job)).checkpoints.steps() == [5]
+    assert_finishes_as(calm, job)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("rank-*", flip_a_bit),
+        ("rank-*", lambda path: os.truncate(path, 100)),
+        ("rank-*", os.unlink),
+        ("commit.json", flip_a_bit),
+        ("commit.json", lambda path: os.truncate(path, 0)),
+    ],
+)
+def test_a_damaged_newest_checkpoint_costs_the_steps_since_the_one_before(
+    calm, job, capsys, name, damage
+):
+    run_until(12, job)
+    (file,) = folder_of(job).glob(f"checkpoints/step-00000010/{name}")
+    damage(file)
+    assert_finishes_as(calm, job)
+    said = capsys.readouterr().err
+    assert f"{file} is damaged" in said
+    assert "Resuming from step 5." in said
+    assert RunFolder(folder_of(job)).checkpoints.steps() == [5, 10, 12]
+
+
+def test_a_checkpoint_from_a_later_release_is_not_taken_for_a_damaged_one(job):
+    run_until(8, job)
+    marker = write_lines(
+        folder_of(job) / "checkpoints/step-00000005/commit.json", ['{"format": 9}']
+    )
+    with pytest.raises(InputError, match="Upgrade Samestep"):
+        orchestrator.run(job)
+    assert marker.exists()
+
+
+def test_a_damaged_best_checkpoint_is_reported_and_costs_no_later_one(classifier):
+    classifier["train"] |= {"steps": 400, "evaluate_every": 1, "patience": 1}
+    best = orchestrator.run(classifier)["best_step"]
+    (folder_of(classifier) / "summary.json").unlink()
+    flip_a_bit(*folder_of(classifier).glob(f"checkpoints/step-{best:08d}/rank-*"))
+    with pytest.raises(JobError, match="is damaged or gone, and the run needs it"):
+        orchestrator.run(classifier)
+    assert RunFolder(folder_of(classifier)).checkpoints.latest() == best + 1
+
+
+@contextmanager
+def file_size_limit():
+    """Yields what sets it. A write past it fails in the kernel, as on a full disk."""
+    earlier = resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        yield lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, earlier[1]))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, earlier)
+
+
+def test_a_full_disk_ends_the_run_at_its_last_good_checkpoint(calm, job):
+    run_until(8, job)
+    with (
+        file_size_limit() as fill,
+        before_step(8, fill),
+        pytest.raises(JobError, match=r"File too large\. Make room"),
+    ):
+        orchestrator.run(job)
+    assert [path.name for path in folder_of(job).glob("checkpoints/*")] == ["step-00000005"]
+    assert RunFolder(folder_of(job)).summary()["status"] == "failed"
+    assert_finishes_as(calm, job)
+
+
+@pytest.mark.parametrize("files", ["shards/*.arrow", "corpora/*.arrow"])
+def test_a_damaged_cache_is_made_anew_and_never_trained_on(calm, job, samestep, tmp_path, files):
+    job["data"]["cache"] = str(tmp_path / "sound")
+    samestep("prepare", write_lines(tmp_path / "job.yaml", [json.dumps(job)]))
+    job["data"]["cache"] = shutil.copytree(tmp_path / "sound", tmp_path / "cache")
+    for file in (tmp_path / "cache").glob(files):
+        flip_a_bit(file)
+    assert_finishes_as(calm, job)
+    for file in (tmp_path / "sound").glob(files):
+        assert (
+            tmp_path / "cache" / file.relative_to(tmp_path / "sound")
+        ).read_bytes() == file.read_bytes()
+
+
+def test_running_out_of_memory_names_the_micro_batch(job):
+    with (
+        before_step(2, lambda: torch.empty(1 << 60, dtype=torch.uint8)),
+        pytest.raises(JobError, match=r"out of memory\. Lower batch\.micro_tokens"),
+    ):
+        orchestrator.run(job)
+
+
+@pytest.mark.parametrize(
+    ("error", "is_retried"),
+    [
+        (torch.distributed.DistBackendError("NCCL error: unhandled system error"), True),
+        (RuntimeError("CUDA error: uncorrectable ECC error encountered"), True),
+        (ray.exceptions.WorkerCrashedError(), True),
+        (OSError("AWS Error NETWORK_CONNECTION during GetObject operation"), True),
+        (RuntimeError("CUDA error: device-side assert triggered"), False),
+        (RuntimeError("mat1 and mat2 shapes cannot be multiplied"), False),
+        (ray.exceptions.RayTaskError("f", "", KeyError("text")), False),
+        (torch.OutOfMemoryError("CUDA out of memory"), False),
+        (ray.exceptions.OutOfMemoryError("killed by the memory monitor"), False),
+        (InputError("a bad record"), False),
+    ],
+)
+def test_only_what_may_pass_is_retried(error, is_retried):
+    assert isinstance(judge(error), Fault) == is_retried
+
+
+def test_retries_are_counted_from_the_last_new_checkpoint(calm, job, monkeypatch, capsys):
+    take_step, failing = Learner.step, [3, 3, 7, 7, 11, 11, 11]
+
+    def step(learner, batch):
+        if failing and failing[0] == batch.step:
+            failing.pop(0)
+            raise Fault("It broke")
+        return take_step(learner, batch)
+
+    monkeypatch.setattr(Learner, "step", step)
+    with pytest.raises(JobError, match=r"It broke\. That was try 3 .* cluster\.retries is 2"):
+        orchestrator.run(job, ["cluster.retries=2"])
+    assert capsys.readouterr().err.count("It broke. Retry 2 of 2.") == 3
+    assert_finishes_as(calm, job)
