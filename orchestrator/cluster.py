@@ -84,7 +84,7 @@ class Cluster(ExitStack):
                 stop.raise_if_asked()
             elif stop:
                 self._terminal.say_once("Stopping after this step. Ctrl-C again stops at once.")
-            elif supply.has_room_beyond(workers):
+            elif group.has_begun and supply.has_room_beyond(workers):
                 self._terminal.say_once(f"The cluster has room for more workers than {workers}.")
                 return True
             return bool(stop)

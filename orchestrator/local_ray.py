@@ -32,7 +32,7 @@ def local_ray(dashboard_port: int | None = None) -> Iterator[Any]:
         dead_end = stack.enter_context(socket.socket())
         dead_end.bind(("127.0.0.1", 0))
         api = f"http://127.0.0.1:{dead_end.getsockname()[1]}"
-        stack.callback(reload_ray_settings)
+        stack.callback(_reload_ray_settings)
         stack.enter_context(
             environment(
                 RAY_ADDRESS=None,
@@ -47,7 +47,7 @@ def local_ray(dashboard_port: int | None = None) -> Iterator[Any]:
                 RAY_AUTH_TOKEN=secrets.token_hex(32),
             )
         )
-        reload_ray_settings()
+        _reload_ray_settings()
         import ray
 
         # Even with usage statistics off, a head asks the cloud metadata services where it runs,
@@ -97,7 +97,7 @@ def usable_cpus() -> int:
     return min(cpus, len(os.sched_getaffinity(0))) if sys.platform == "linux" else cpus
 
 
-def reload_ray_settings() -> None:
+def _reload_ray_settings() -> None:
     """Ray reads these variables once, and a caller from Python may have imported it already."""
     if "ray" not in sys.modules:
         return

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import signal
 import sys
 import tempfile
@@ -16,7 +15,7 @@ from typing import Any
 import orchestrator
 import pipelines
 from orchestrator.job_file import dump_yaml, read_job, validated
-from orchestrator.local_ray import environment, reload_ray_settings
+from orchestrator.local_ray import environment
 from orchestrator.ray_job import SHARED
 from orchestrator.spec import Job
 from orchestrator.terminal import Terminal
@@ -137,17 +136,13 @@ def _requirements() -> list[str]:
 def _connect(address: str) -> Any:
     if not address.startswith(("http://", "https://")):
         raise InputError(f"--address: give the job server, as in http://HEAD:8265, not {address}.")
-    token = ("RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH")
-    if os.environ.keys() & token or Path("~/.ray/auth_token").expanduser().is_file():
-        os.environ.setdefault("RAY_AUTH_MODE", "token")
-    reload_ray_settings()
     from ray.job_submission import JobSubmissionClient
 
     for name in ("ray.dashboard", "ray._private.runtime_env"):
         logging.getLogger(name).setLevel(logging.WARNING)
     # Ray lets these override the address that it is given.
     with environment(RAY_ADDRESS=None, RAY_API_SERVER_ADDRESS=None):
-        return JobSubmissionClient(address.rstrip("/"))
+        return JobSubmissionClient(address)
 
 
 @contextmanager
@@ -159,7 +154,8 @@ def _explained(address: str) -> Iterator[None]:
     except Exception as error:  # Ray, requests and aiohttp each fail in their own ways
         if "Authentication" in f"{type(error).__name__} {error}":
             raise InputError(
-                f"{address} did not accept the token. Put the cluster's in RAY_AUTH_TOKEN."
+                f"{address}: Ray's token is missing or wrong. Put the cluster's in RAY_AUTH_TOKEN; "
+                "for a cluster that has none, set RAY_AUTH_MODE=disabled."
             ) from None
         raise JobError(f"--address {address}: {one_line(error)}. Check the address.") from None
 

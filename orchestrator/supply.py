@@ -73,7 +73,7 @@ class Supply:
         """Jobs share CPUs, but not GPUs."""
         if self.resource == "CPU":
             return _total("CPU")
-        return held + int(ray.available_resources().get("GPU", 0))
+        return min(held + int(ray.available_resources().get("GPU", 0)), _total("GPU"))
 
     def _workers_for(self, amount: int) -> int:
         return max(self._least, min(amount // self._each, self._most))

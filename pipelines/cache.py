@@ -7,6 +7,7 @@
 Every name is a digest of what went in, so nothing is ever stale and writers need no lock.
 """
 
+import hashlib
 import json
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -74,7 +75,7 @@ class Corpus:
     @property
     def digest(self) -> str:
         """Names the examples themselves, whatever their files are called and whenever written."""
-        return digest(self.blocks["checksum"].to_pylist())
+        return hashlib.sha256(self.blocks["checksum"].to_numpy()).hexdigest()[:32]
 
     @property
     def statistics(self) -> dict[str, Any]:

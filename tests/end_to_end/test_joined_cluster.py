@@ -199,7 +199,9 @@ def test_submit_exits_as_its_job_does_and_keeps_a_password_out_of_rays_records(
     arguments = [*SAMESTEP, "submit", "job.yaml", f"--address={address}", "data.valid=s3://a/b"]
     with Command(arguments, project, RAY_AUTH_TOKEN="0" * 64) as command:
         command.finish(code=2)
-    assert "did not accept the token" in command.stderr
+    assert "token is missing or wrong" in command.stderr
+    nowhere = f"--address=http://127.0.0.1:{free_port()}"
+    assert "Check the address" in samestep("submit", "job.yaml", nowhere, code=1)
 
 
 def test_a_hung_worker_is_replaced_and_a_user_s_bug_is_not_retried(

@@ -249,8 +249,7 @@ def test_the_ray_job_runs_the_job_of_its_config_map(tmp_path):
     text = find("ConfigMap", source)["data"][path.name]
     assert command == ["samestep", "run"]
     assert parse(text)[0]["output"].startswith("s3://")
-    here = ["output=runs", "data.train=corpus", "cluster=null"]
-    assert load_job(write_lines(tmp_path / path.name, [text]), here).name == "pretrain"
+    assert load_job(write_lines(tmp_path / path.name, [text])).name == "pretrain"
 
 
 def test_the_ray_job_is_tried_again_and_has_time_to_stop():

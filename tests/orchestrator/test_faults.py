@@ -8,6 +8,7 @@ import signal
 from contextlib import contextmanager
 from threading import Event
 
+import pyarrow as pa
 import pytest
 import ray.exceptions
 import torch
@@ -154,15 +155,24 @@ def test_a_full_disk_ends_the_run_at_its_last_good_checkpoint(calm, job):
     assert_finishes_as(calm, job)
 
 
-@pytest.mark.parametrize("files", ["shards/*.arrow", "corpora/*.arrow"])
-def test_a_damaged_cache_is_made_anew_and_never_trained_on(calm, job, samestep, tmp_path, files):
+def change_a_count(manifest):
+    tokens = pa.ipc.open_file(manifest.read_bytes()).get_batch(0)["tokens"].to_numpy()
+    manifest.write_bytes(manifest.read_bytes().replace(tokens.tobytes(), (tokens - 1).tobytes()))
+
+
+@pytest.mark.parametrize(
+    ("kind", "damage"), [("shards/*.arrow", flip_a_bit), ("corpora/*.arrow", change_a_count)]
+)
+def test_a_damaged_cache_is_made_anew_and_never_trained_on(
+    calm, job, samestep, tmp_path, kind, damage
+):
     job["data"]["cache"] = str(tmp_path / "sound")
     samestep("prepare", write_lines(tmp_path / "job.yaml", [json.dumps(job)]))
     job["data"]["cache"] = shutil.copytree(tmp_path / "sound", tmp_path / "cache")
-    for file in (tmp_path / "cache").glob(files):
-        flip_a_bit(file)
+    for file in (tmp_path / "cache").glob(kind):
+        damage(file)
     assert_finishes_as(calm, job)
-    for file in (tmp_path / "sound").glob(files):
+    for file in (tmp_path / "sound").glob(kind):
         assert (
             tmp_path / "cache" / file.relative_to(tmp_path / "sound")
         ).read_bytes() == file.read_bytes()

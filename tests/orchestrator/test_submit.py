@@ -10,7 +10,7 @@ from orchestrator.job_file import load_job
 from orchestrator.submit import pack
 from orchestrator.terminal import Terminal
 from pipelines.errors import InputError
-from tests.support import batch_of, folder_of, free_port, write_lines
+from tests.support import batch_of, folder_of, write_lines
 
 
 @pytest.fixture
@@ -79,18 +79,13 @@ def test_large_inputs_and_those_of_the_cluster_keep_their_paths(job, tmp_path, m
 
 
 @pytest.mark.parametrize(
-    ("override", "message", "code"),
+    ("override", "message"),
     [
-        ("model.config.hiden_size=8", "Did you mean hidden_size", 2),
-        ("data.train=typo.txt", "typo.txt does not exist", 2),
-        ("seed=1", "Check the address", 1),
+        ("model.config.hiden_size=8", "Did you mean hidden_size"),
+        ("data.train=typo.txt", "typo.txt does not exist"),
+        ("seed=1", "--address: give the job server"),
     ],
 )
-def test_a_mistake_is_found_before_the_cluster_is_asked(
-    job, samestep, tmp_path, override, message, code
-):
-    file, address = (
-        write_lines(tmp_path / "a.yaml", [json.dumps(job)]),
-        f"http://127.0.0.1:{free_port()}",
-    )
-    assert message in samestep("submit", file, override, f"--address={address}", code=code)
+def test_a_mistake_is_found_before_the_cluster_is_asked(job, samestep, tmp_path, override, message):
+    file = write_lines(tmp_path / "a.yaml", [json.dumps(job)])
+    assert message in samestep("submit", file, override, "--address=127.0.0.1", code=2)
