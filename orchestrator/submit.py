@@ -108,7 +108,13 @@ def _check(job: Job, tree: dict[str, Any], terminal: Terminal) -> None:
                 break  # It is missing from the project, which the check will say.
             terminal.say(f"{key} is not on this machine, so the cluster checks the data.")
             return
-    Inputs.sampled(job).glance(terminal)
+    with (
+        tempfile.TemporaryDirectory() as nothing
+    ):  # The output and the cache are the cluster's too.
+        data = job.data.model_copy(update={"cache": None})
+        Inputs.sampled(job.model_copy(update={"output": Path(nothing), "data": data})).glance(
+            terminal
+        )
 
 
 def _runtime_env(folder: str, install: bool) -> dict[str, Any]:
