@@ -28,12 +28,11 @@ class Supply:
         self._each = 1 if self.resource == "GPU" else _CPUS_PER_WORKER
         self._needed = self._least * self._each
         self._looked = self._short_since = math.inf
-        if not trains or self._needed <= _total(self.resource):
+        if not trains or self._needed <= (total := _total(self.resource)):
             return
-        verdict = self._could_grow(self.resource, self._needed)
-        if self.resource == "CPU" and not verdict:
+        if self.resource == "CPU" and not self._could_grow("CPU", self._needed):
             self._needed = math.ceil(self._least / _MOST_WORKERS_PER_CPU)
-        if verdict is False and self._needed > (total := _total(self.resource)):
+        if self._needed > total and self._could_grow(self.resource, self._needed) is False:
             fewest = f", at {_MOST_WORKERS_PER_CPU} to a CPU" * (self.resource == "CPU")
             raise InputError(
                 f"cluster.workers: {self._least} need {self._needed} {self.resource}s{fewest}. The "
@@ -59,7 +58,8 @@ class Supply:
         """Whether more than the running `workers` have fitted for a while. To be asked often."""
         if (now := time.monotonic()) >= self._looked + _LOOK_SECONDS:
             self._looked = now
-            self._ask(self.resource, self._most * self._each)
+            if self._autoscaler and workers < self._most:  # Ray Train asks for those that run.
+                self._autoscaler.ask_up_to(self.resource, self._most * self._each - workers)
             is_short = self._workers_for(self._usable(held=workers)) > workers
             self._short_since = min(self._short_since, now) if is_short else math.inf
         return now >= self._short_since + _SETTLE_SECONDS
@@ -80,10 +80,6 @@ class Supply:
 
     def _could_grow(self, resource: str, count: int) -> bool | None:
         return self._autoscaler.could_supply(resource, count) if self._autoscaler else False
-
-    def _ask(self, resource: str, count: int) -> None:
-        if self._autoscaler:
-            self._autoscaler.ask(resource, count)
 
     def _await(
         self,
@@ -106,9 +102,12 @@ class Supply:
                     f"Waiting up to {deadline - now:.0f} s for {wanted}. The cluster has {count}."
                 )
                 due = now + _SAY_SECONDS
-            self._ask(resource, needed)
+            if self._autoscaler:
+                self._autoscaler.ask(resource, needed)
             interrupt()
             time.sleep(1)
+        if self._autoscaler:
+            self._autoscaler.withdraw()
 
 
 def _total(resource: str) -> int:
