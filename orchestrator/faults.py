@@ -59,6 +59,8 @@ def foreseen(error: BaseException) -> JobError | None:
             "train.activation_checkpointing: true or cluster.sharding: fsdp. None of them changes "
             "the batches, and the run goes on from its last checkpoint."
         )
+    if re.search("NCCL built in|not compiled with CUDA", str(error)):
+        return JobError("The cluster has GPUs, but its torch lacks CUDA. Install a build with it.")
     if isinstance(error, OSError) and error.errno in (*_NO_ROOM, *_LASTING):
         fix = "Make room" if error.errno in _NO_ROOM else "Let every node write there"
         return JobError(f"{one_line(error)}. {fix}, and the same command goes on.")
