@@ -164,7 +164,12 @@ def test_two_sharded_workers_on_s3_are_stopped_and_one_finishes_their_job(
     (job_id,) = samestep(*submit, "cluster={workers: 2, sharding: fsdp}", "--no-wait").split()
 
     client = JobSubmissionClient(address)
-    wait_until(lambda: re.search("Step 1/140|Traceback", client.get_job_logs(job_id)))
+    wait_until(
+        lambda: (
+            "Step 1/140" in client.get_job_logs(job_id)
+            or client.get_job_status(job_id).is_terminal()
+        )
+    )
     time.sleep(3)
     subprocess.run([PROGRAMS / "ray", "job", "stop", f"--address={address}", job_id], check=True)
     log, stopped = client.get_job_logs(job_id), folder.summary()

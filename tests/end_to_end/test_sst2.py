@@ -19,6 +19,7 @@ def test_zero_shot_roberta_is_right_as_often_as_under_stock_transformers(output)
     assert summary["metrics"]["valid/accuracy"] * 872 == pytest.approx(678, abs=2)
 
 
+@pytest.mark.slow
 def test_minilm_learns_in_a_twentieth_of_an_epoch(output):
     hub("sentence-transformers/all-MiniLM-L6-v2")
     changes = {"data.train": shared("sst2/train.tsv"), "train.epochs": 0.05}

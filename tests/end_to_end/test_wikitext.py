@@ -24,6 +24,7 @@ def stock_loss(folder, text):
     return total / count
 
 
+@pytest.mark.slow
 def test_the_shipped_job_learns_and_stock_transformers_agrees(tmp_path):
     train, valid = shared("wikitext2/train.txt"), shared("wikitext2/valid.txt")
     job = [ROOT / "jobs" / "wikitext2.yaml", f"data.train={train}", f"data.valid={valid}"]

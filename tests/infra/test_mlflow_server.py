@@ -1,4 +1,4 @@
-"""The server of infra/mlflow.yaml, on PostgreSQL and on loopback. `make test-servers` runs this."""
+"""The server of infra/mlflow.yaml, on PostgreSQL and on loopback. `make test-slow` runs this."""
 
 import os
 import secrets
@@ -18,7 +18,7 @@ from tests.end_to_end.processes import SAMESTEP, Command, write_job
 from tests.infra.manifests import container_of, environment, find
 from tests.support import folder_of, missing, steps_of
 
-pytestmark = pytest.mark.servers
+pytestmark = pytest.mark.slow
 
 SECRETS = {
     key: secrets.token_hex(16) for key in ("admin-password", "database-password", "csrf-key")
