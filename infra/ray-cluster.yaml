@@ -100,8 +100,8 @@ spec:
           volumes:
             - name: shm
               emptyDir: {medium: Memory, sizeLimit: 8Gi}
-    # Trains. One pod stays up, since a job uses GPUs only if it finds some. On nodes with several
-    # GPUs, give a pod all of them: between pods NCCL goes through the network.
+    # Trains. One pod stays up, so that a job need not ask whether there are GPUs. On nodes with
+    # several GPUs, give a pod all of them: between pods NCCL goes through the network.
     - groupName: gpu
       replicas: 1
       minReplicas: 1
