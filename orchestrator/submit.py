@@ -27,7 +27,7 @@ from pipelines.sources.discovery import match_files
 UPLOAD_BYTES = 64 << 20
 _STOP_SECONDS = 600  # which `ray job stop` then gives the job to save
 _RECONNECTS, _RECONNECT_SECONDS = 60, 5
-_SECRET = ".tracking-uri"
+_SECRET, _HOOK = ".tracking-uri", "orchestrator.python_on_path.setup"
 
 
 def submit(file: str, overrides: Sequence[str], address: str, *, wait: bool, install: bool) -> int:
@@ -118,14 +118,20 @@ def _check(job: Job, tree: dict[str, Any], terminal: Terminal) -> None:
 
 
 def _runtime_env(folder: str, install: bool) -> dict[str, Any]:
+    from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR
+
     packages = [*orchestrator.__path__, *pipelines.__path__]
-    variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_SECONDS)}
+    # Ray derives the second from the hook only once the job runs, which is too late for its shell.
+    variables = {
+        "RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_SECONDS),
+        WORKER_PROCESS_SETUP_HOOK_ENV_VAR: _HOOK,
+    }
     return {
         "working_dir": folder,
         "py_modules": packages,
         "excludes": ["__pycache__"],
         "env_vars": variables,
-        "worker_process_setup_hook": "orchestrator.python_on_path.setup",
+        "worker_process_setup_hook": _HOOK,
         **({"pip": _requirements()} if install else {}),
     }
 
@@ -144,8 +150,8 @@ def _connect(address: str) -> Any:
         raise InputError(f"--address: give the job server, as in http://HEAD:8265, not {address}.")
     from ray.job_submission import JobSubmissionClient
 
-    for name in ("ray.dashboard", "ray._private.runtime_env"):
-        logging.getLogger(name).setLevel(logging.WARNING)
+    for module in ("dashboard_sdk", "job.sdk"):  # which tell of each upload and connection
+        logging.getLogger(f"ray.dashboard.modules.{module}").setLevel(logging.WARNING)
     # Ray lets these override the address that it is given.
     with environment(RAY_ADDRESS=None, RAY_API_SERVER_ADDRESS=None):
         return JobSubmissionClient(address)
@@ -178,7 +184,9 @@ def _follow(client: Any, job_id: str) -> int:
             if (failures := failures + 1) > _RECONNECTS:
                 raise
         time.sleep(_RECONNECT_SECONDS)
-    log.show(client.get_job_logs(job_id), 0)
+    log.show(whole := client.get_job_logs(job_id), 0)
+    if job.status == "FAILED" and "\nModuleNotFoundError" in whole[-1000:]:
+        raise JobError("The cluster lacks a library. Install it on every node, or add --install.")
     if job.status == "STOPPED":
         return 128 + signal.SIGTERM
     if job.driver_exit_code is None:
