@@ -7,12 +7,12 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from orchestrator.faults import foreseen, judge
+from orchestrator.faults import foreseen
 from orchestrator.ledger import Ledger
 from orchestrator.local_ray import environment, local_ray
 from orchestrator.signals import Stop, handled
@@ -24,7 +24,7 @@ from orchestrator.training.reports import Report
 from orchestrator.user_task import uninstalled_modules
 from pipelines.errors import InputError, one_line
 from pipelines.feed import Feed
-from pipelines.local_copies import growing
+from pipelines.local_copies import Growing, growing
 from pipelines.places import Place
 
 if TYPE_CHECKING:
@@ -94,17 +94,16 @@ class Cluster(ExitStack):
                 ledger.post(report)
                 if len(ledger.ended) == workers:
                     return None
-        except BaseException as error:
+        except BaseException:
             group.kill()
-            if isinstance(error, OSError):  # of the ledger's own writes
-                raise judge(error) from None
             raise
 
     def _connect(self) -> Supply:
         if self._supply:
             return self._supply
         log = (self._job.folder if self._trains else self._job.cache) / "ray.log"
-        self.callback((file := self.enter_context(growing(log))).store)
+        file = self.enter_context(growing(log))
+        self.callback(_store_if_possible, file)
         self.enter_context(_output_to(file.path))
         self.enter_context(environment(**_RAY_TRAIN))
         with handled(signal.SIGTERM):  # which `ray.init` takes over
@@ -136,6 +135,11 @@ class Cluster(ExitStack):
 class _DirectLink:
     post: Callable[[Report], None]
     wants_pause: Callable[[], bool]
+
+
+def _store_if_possible(log: Growing) -> None:
+    with suppress(OSError):  # which would hide why the job ended
+        log.store()
 
 
 def _train_here(assignment: Assignment, feeds: dict[str, Feed], link: Any) -> None:

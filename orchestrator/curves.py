@@ -23,7 +23,7 @@ class Curves:
             self._add_step(row["train"])
         # An evaluation may be the last thing that a run does, if its patience runs out.
         is_due = row["step"] % LOG_EVERY == 0 or row["step"] in (1, self.steps) or "metrics" in row
-        if is_due and self._recent:
+        if (is_due or "train/tokens" not in self.latest) and self._recent:
             metrics = self._point()
         metrics |= row.get("metrics", {}) | row.get("baselines", {})
         self.latest |= metrics

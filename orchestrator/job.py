@@ -27,6 +27,7 @@ from pipelines.storage import write_text
 
 def check_job(job: Job) -> dict[str, Any]:
     """Refuses what it can in seconds, and returns the statistics of a sample of the data."""
+    _require_buckets(job)
     inputs, terminal = Inputs.sampled(job), Terminal()
     statistics = inputs.glance(terminal)
     RunFolder(job.folder).refuse_changes(_with_defaults(inputs))

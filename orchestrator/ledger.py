@@ -3,7 +3,7 @@
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from orchestrator.monitor import Monitor
@@ -30,13 +30,15 @@ class Ledger:
         self.journal, self.monitor = Journal(journal), Monitor(schedule.steps, terminal)
         self.lock = threading.RLock()  # In one process, reports come from two threads.
         self.baselines: Mapping[str, float] = {}
+        self.commits = 0
         self.ended: list[Ended] = []
 
     def rewind(self, step: int) -> None:
         """To the checkpoint of `step`."""
         with self.lock:
             self._checkpoints.sweep()
-            self.journal.rewind(step)
+            if damaged := self.journal.rewind(step):
+                self._terminal.say_once(f"metrics.jsonl: skipped {damaged:,} damaged lines.")
             self.monitor = Monitor(self._schedule.steps, self._terminal)
             for row in self.journal.reader().new_rows():
                 self.monitor.add(row)
@@ -53,7 +55,8 @@ class Ledger:
             with self.monitor.showing():
                 yield
         finally:
-            self._checkpoints.sweep()  # On a full disk, this makes room for the summary.
+            with suppress(OSError):
+                self._checkpoints.sweep()  # On a full disk, this makes room for the summary.
 
     def post(self, report: Report) -> None:
         with self.lock:
@@ -73,4 +76,5 @@ class Ledger:
         self._before_commit()
         files = {name: checksum for part in parts for name, checksum in part.files.items()}
         self._checkpoints.commit(saved.step, files, saved.best)
+        self.commits += 1
         self._checkpoints.prune(self._schedule.options.keep_checkpoints)

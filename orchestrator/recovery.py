@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from orchestrator.cluster import Cluster
-from orchestrator.faults import Fault
+from orchestrator.faults import Fault, judge
 from orchestrator.ledger import Ledger
 from orchestrator.signals import Stop
 from orchestrator.terminal import Terminal
@@ -31,11 +31,12 @@ def train_to_the_end(
     checkpoints, retries, failures = whole.folder.checkpoints, whole.task.job.cluster.retries, 0
     while True:
         stop.raise_if_asked()
-        if done := checkpoints.latest():
-            terminal.say(f"Resuming from step {done}.")
-        feed = feeds["train"].after(done)
-        assignment = replace(whole, resume_from=done, until=feed.steps.stop - 1)
+        commits = ledger.commits
         try:
+            if done := checkpoints.latest():
+                terminal.say(f"Resuming from step {done}.")
+            feed = feeds["train"].after(done)
+            assignment = replace(whole, resume_from=done, until=feed.steps.stop - 1)
             with ledger.following(done):
                 cluster.train(assignment, {**feeds, "train": feed}, ledger, stop)
             if ledger.ended and ledger.ended[0].finished:
@@ -48,9 +49,13 @@ def train_to_the_end(
                 f"{damage.args[1]} is damaged, so the checkpoint of step {done} is not used."
             )
             checkpoints.set_aside(done)
-        except Fault as fault:
+            if not checkpoints.latest():
+                terminal.say("There is no earlier one, so training starts from its first step.")
+        except (Fault, OSError) as error:
+            if not isinstance(fault := judge(error), Fault):
+                raise fault from None
             stop.raise_if_asked()
-            failures = 1 if checkpoints.latest() > done else failures + 1
+            failures = 1 if ledger.commits > commits else failures + 1
             if failures > retries:
                 raise JobError(
                     f"{fault}. That was try {failures} without a new checkpoint, and "

@@ -97,7 +97,10 @@ class RunFolder:
 
     def summary(self) -> dict[str, Any]:
         path = self.path / "summary.json"
-        return read_json(path) if path.exists() else {}
+        try:
+            return dict(read_json(path)) if path.exists() else {}
+        except (ValueError, TypeError):
+            raise InputError(f"{path} is damaged. Delete it, and `run` writes it anew.") from None
 
     def is_finished_at(self, steps: int) -> bool:
         summary = self.summary()

@@ -31,6 +31,7 @@ from pipelines.sources.source import Source, Sources, Synthetic
 from pipelines.tokenizer_training import TrainedTokenizer
 
 DATABASE, ARTIFACTS = "mlflow.db", "mlartifacts"
+_TRACKING_SCHEME = r"https?://|(sqlite|postgresql|mysql|mssql)(\+\w+)?://|databricks|azureml:|arn:"
 _MAX_STEP_TOKENS, _MAX_WORKERS = 1 << 28, 1 << 14
 
 
@@ -174,7 +175,7 @@ class ClusterOptions(Section):
         are_whole = len(numbers) == 2 and all(re.fullmatch(r"[0-9]+", str(n)) for n in numbers)
         if not (are_whole and is_range <= int(numbers[0]) <= int(numbers[1]) <= _MAX_WORKERS):
             raise ValueError(
-                f"give a number from 0 to {_MAX_WORKERS:,}, or the least and the most, "
+                f"give a number from 0 to {_MAX_WORKERS:,}, or a range that starts at 1 or more, "
                 f"as in [2, 8], not {given}."
             )
         return given
@@ -187,7 +188,7 @@ class Tracking(Section):
     @field_validator("uri")
     @classmethod
     def _has_a_scheme(cls, uri: str) -> str:
-        if not re.match(r"(?!file:)[a-z][\w+.-]*://|databricks|arn:", uri):
+        if not re.match(_TRACKING_SCHEME, uri):
             raise ValueError("give a server or a database: http://HOST:5000, or sqlite:///FILE.")
         return uri
 

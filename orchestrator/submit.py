@@ -27,6 +27,11 @@ from pipelines.sources.discovery import match_files
 UPLOAD_BYTES = 64 << 20
 _STOP_SECONDS = 600  # which `ray job stop` then gives the job to save
 _RECONNECTS, _RECONNECT_SECONDS = 60, 5
+_TALKATIVE = (
+    "ray.dashboard.modules.dashboard_sdk",
+    "ray.dashboard.modules.job.sdk",
+    "ray._private.runtime_env.packaging",
+)
 _SECRET, _HOOK = ".tracking-uri", "orchestrator.python_on_path.setup"
 
 
@@ -150,8 +155,8 @@ def _connect(address: str) -> Any:
         raise InputError(f"--address: give the job server, as in http://HEAD:8265, not {address}.")
     from ray.job_submission import JobSubmissionClient
 
-    for module in ("dashboard_sdk", "job.sdk"):  # which tell of each upload and connection
-        logging.getLogger(f"ray.dashboard.modules.{module}").setLevel(logging.WARNING)
+    for name in _TALKATIVE:
+        logging.getLogger(name).setLevel(logging.WARNING)
     # Ray lets these override the address that it is given.
     with environment(RAY_ADDRESS=None, RAY_API_SERVER_ADDRESS=None):
         return JobSubmissionClient(address)

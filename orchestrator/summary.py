@@ -1,7 +1,7 @@
 """A run's `summary.json` and its entry in MLflow, kept in step with how the run is going."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from orchestrator import ray_job
@@ -62,6 +62,9 @@ class Summary:
             try:
                 # The folder comes first, since a job that is told to stop may have only seconds.
                 self._note(status)
+            except OSError:
+                if status != "failed":  # Otherwise it would hide why.
+                    raise
             finally:
                 self._close(status)
 
@@ -101,7 +104,8 @@ class Summary:
                 self._is_closed = True
         if has_all and self.content["status"] == status:
             del self.content[PENDING]
-            self._folder.write_summary(self.content)
+            with suppress(OSError):  # The next run then only finds that nothing is missing.
+                self._folder.write_summary(self.content)
 
     def _take_id(self, run_id: str) -> None:
         with self.ledger.lock:

@@ -124,9 +124,9 @@ Place: TypeAlias = Path | S3Path
 
 def place(given: "str | os.PathLike[str] | S3Path") -> Place:
     """From what a user wrote, to an absolute place. Raises ValueError."""
-    if not (url := re.fullmatch(r"(\w[\w+]+)://(.*)", str(given), re.DOTALL)):
+    if not (url := re.fullmatch(r"(\w[\w+]+):/(/?)(.*)", str(given), re.DOTALL)):
         return Path(str(given)).expanduser().absolute()
-    scheme, key = url.groups()
+    scheme, second_slash, key = url.groups()
     if scheme.lower() != "s3":
         raise ValueError(f"{scheme}:// cannot be used. Give a path, or s3://BUCKET/PATH.")
     if re.match(r"[^/]*[:@]", key):
@@ -134,7 +134,7 @@ def place(given: "str | os.PathLike[str] | S3Path") -> Place:
             "give s3://BUCKET/PATH alone. Credentials belong in AWS_ACCESS_KEY_ID and "
             "AWS_SECRET_ACCESS_KEY, and a server in AWS_ENDPOINT_URL."
         )
-    if not re.fullmatch(r"[\w.-]+", key.partition("/")[0]):
+    if not (second_slash and re.fullmatch(r"[\w.-]+", key.partition("/")[0])):
         raise ValueError("it names no bucket. Give s3://BUCKET/PATH.")
     return S3Path(PurePosixPath(key))
 

@@ -43,6 +43,10 @@ def _renamed(path: Path) -> Iterator[Path]:
         else:
             scratch.replace(path)
         sync(path.parent)
+    except OSError as error:
+        if error.errno and not error.filename:  # A full disk does not say which it is.
+            error.filename = str(path)
+        raise
     finally:
         remove(scratch)
 

@@ -7,6 +7,7 @@ Every row has a `step`, and one of: `train` (that step's result), `metrics` with
 import json
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -25,7 +26,8 @@ class JournalReader:
             stream.seek(self._read_bytes)
             while (line := stream.readline()).endswith(b"\n"):
                 self._read_bytes += len(line)
-                yield json.loads(line)
+                if row := _parse(line):
+                    yield row
 
 
 @dataclass
@@ -41,17 +43,26 @@ class Journal:
         with self.path.open("a", encoding="utf-8") as stream:
             stream.write(json.dumps(row) + "\n")
 
-    def rewind(self, step: int) -> None:
-        """Forgets what came after the checkpoint of `step`, as it will be done again."""
-        kept = 0
+    def rewind(self, step: int) -> int:
+        """Forgets what came after the checkpoint of `step`. Counts the damaged lines before it."""
+        kept = read = damaged = skipped = 0
         with self.lock, self.path.open("r+b") as stream:
             for line in stream if step else ():
-                # After a power cut, the unsynced end of a file may hold anything.
-                try:
-                    if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                        break
-                except ValueError:
+                read += len(line)
+                if not (row := _parse(line)):  # After a power cut, the end may hold anything.
+                    skipped += 1
+                elif row["step"] > step:
                     break
-                kept += len(line)
+                else:
+                    kept, damaged = read, skipped
             stream.truncate(kept)
             self.rewinds += 1
+        return damaged
+
+
+def _parse(line: bytes) -> Row | None:
+    with suppress(ValueError):
+        match json.loads(line):
+            case {"step": int()} as row if line.endswith(b"\n"):
+                return row
+    return None

@@ -10,7 +10,7 @@ from itertools import chain
 from pathlib import Path
 
 from pipelines.errors import InputError, suggest
-from pipelines.places import Place, children, place, side_by_side
+from pipelines.places import Place, S3Path, children, place, side_by_side
 from pipelines.sources import FORMATS
 from pipelines.sources.aligned import AlignedFiles
 from pipelines.sources.columns import SOURCE, Wanted
@@ -152,6 +152,8 @@ def _format_of(path: Place) -> str:
 
 
 def _why_nothing(given: Place) -> str:
+    if isinstance(given, S3Path) and not given.bucket.exists():
+        return f"there is no bucket {given.bucket}. Check its name."
     if given.is_dir():
         return f"the folder {given} holds no data files. Check the path."
     if re.search(r"[*?]", str(given)):

@@ -23,6 +23,7 @@ from tests.support import (
     assert_same_weights,
     before_step,
     folder_of,
+    lines_of,
     mlflow_client,
     run_until,
     steps_of,
@@ -112,6 +113,43 @@ def test_a_damaged_newest_checkpoint_costs_the_steps_since_the_one_before(
     assert RunFolder(folder_of(job)).checkpoints.steps() == [5, 10, 12]
 
 
+def test_a_damaged_line_of_the_journal_costs_no_other(job, capsys):
+    run_until(8, job)
+    lines = lines_of(journal := folder_of(job) / "metrics.jsonl")
+    write_lines(journal, ("garbage{" if '"step": 1,' in line else line for line in lines))
+    orchestrator.run(job)
+    assert [step for step, _ in steps_of(folder_of(job))] == list(range(2, 13))
+    assert "metrics.jsonl: skipped 1 damaged" in capsys.readouterr().err
+
+
+def test_a_damaged_summary_is_named(job):
+    summary = orchestrator.run(job)
+    file = write_lines(folder_of(job) / "summary.json", ['{"stat'])
+    with pytest.raises(InputError, match=r"summary\.json is damaged\. Delete it"):
+        orchestrator.run(job)
+    file.unlink()
+    assert orchestrator.run(job) == summary
+
+
+def test_a_store_that_fails_for_a_while_is_tried_again(calm, job, monkeypatch, capsys):
+    failing = []
+
+    def fails_once(method):
+        def call(*arguments):
+            if failing and failing[0] == method.__name__:
+                raise OSError(f"AWS Error NETWORK_CONNECTION in {failing.pop(0)}")
+            return method(*arguments)
+
+        return call
+
+    for name in ("commit", "latest", "write"):
+        monkeypatch.setattr(Checkpoints, name, fails_once(getattr(Checkpoints, name)))
+    plan = iter([["commit", "latest", "write"]])
+    with before_step(3, lambda: failing.extend(next(plan, []))):
+        assert_finishes_as(calm, job)
+    assert capsys.readouterr().err.count("NETWORK_CONNECTION") == 3
+
+
 def test_a_checkpoint_from_a_later_release_is_not_taken_for_a_damaged_one(job):
     run_until(8, job)
     marker = write_lines(
@@ -147,7 +185,7 @@ def test_a_full_disk_ends_the_run_at_its_last_good_checkpoint(calm, job):
     with (
         file_size_limit() as fill,
         before_step(8, fill),
-        pytest.raises(JobError, match=r"File too large\. Make room"),
+        pytest.raises(JobError, match=r"File too large: '.*/step-00000010/.*'\. Make room"),
     ):
         orchestrator.run(job)
     assert [path.name for path in folder_of(job).glob("checkpoints/*")] == ["step-00000005"]

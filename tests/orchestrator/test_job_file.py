@@ -96,6 +96,8 @@ def test_a_written_job_reads_back_the_same_but_for_a_password(path):
         ("name=../up", "name: it names a folder"),
         ("output=gs://bucket", "output: gs:// cannot be used"),
         ("output=s3://key:secret@bucket", "output: give s3://BUCKET/PATH alone"),
+        ("output=s3:/bucket", "output: it names no bucket"),
+        ("tracking.uri=htp://host", "tracking.uri: give a server"),
         ("cluster.workers=[3, 2]", "cluster.workers: give a number from 0"),
         ("cluster.workers=[0, 2]", "cluster.workers: give a number from 0"),
         ("tracking.uri=localhost:5000", "tracking.uri: give a server"),

@@ -114,7 +114,7 @@ def test_an_object_that_is_replaced_is_tokenized_anew(bucket):
 def test_what_is_missing_is_named(on_s3, bucket):
     for override, message in [
         ("output=s3://no-such-bucket/runs", "output: there is no bucket s3://no-such-bucket"),
-        ("data.train=s3://no-such-bucket/a.txt", "data.train: s3://no-such-bucket/a.txt does not"),
+        ("data.train=s3://no-such-bucket/a.txt", "data.train: there is no bucket"),
         (f"data.train={bucket}/my data é/trian.txt", "does not exist. Did you mean train.txt"),
         (f"tokenizer={bucket}/dict.txt", "tokenizer: s3://.*/dict.txt does not exist"),
     ]:
