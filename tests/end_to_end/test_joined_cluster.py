@@ -101,7 +101,9 @@ def assert_agrees(run, calm):
     assert ours["status"] == theirs["status"] == "finished"
     assert ours["metrics"]["valid/loss"] == pytest.approx(theirs["metrics"]["valid/loss"], abs=1e-4)
     assert_same_weights(run, calm, tolerance=1e-3)
-    print(f"The weights differ by at most {largest_difference(run, calm):.1e}.")
+    print(
+        f"The weights differ by at most {largest_difference(run, calm):.1e}.", file=sys.__stdout__
+    )
 
 
 def largest_difference(*runs):
