@@ -12,6 +12,7 @@ _OUT_OF_MEMORY = re.compile(r"OutOfMemory|MemoryError|out of memory|can't alloca
 _LOST_CONTACT = re.compile(r"gloo|NCCL|Dist\w*Error|Timed out")
 _OF_THE_DEVICE = re.compile(r"CUDA error(?!: device-side assert)")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_WRONG_PATH = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
 _LASTING = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
@@ -44,7 +45,8 @@ def judge(error: BaseException) -> JobError:
     if isinstance(error, RuntimeError) and _LOST_CONTACT.search(f"{error!r}"):
         return Fault("The workers lost contact with each other")
     is_rays = type(error).__module__.startswith("ray.")
-    if is_rays or isinstance(error, OSError) or _OF_THE_DEVICE.search(described):
+    is_stores = isinstance(error, OSError) and not isinstance(error, _WRONG_PATH)
+    if is_rays or is_stores or _OF_THE_DEVICE.search(described):
         return Fault(described)
     return JobError(f"Training failed: {described}. The traceback is in the run's ray.log.")
 

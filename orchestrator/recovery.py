@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from orchestrator.cluster import Cluster
-from orchestrator.faults import Fault, judge
+from orchestrator.faults import Fault, foreseen, judge
 from orchestrator.ledger import Ledger
 from orchestrator.signals import Stop
 from orchestrator.terminal import Terminal
@@ -53,7 +53,7 @@ def train_to_the_end(
                 terminal.say("There is no earlier one, so training starts from its first step.")
         except (Fault, OSError) as error:
             if not isinstance(fault := judge(error), Fault):
-                raise fault from None
+                raise foreseen(error) or error from None
             stop.raise_if_asked()
             failures = 1 if ledger.commits > commits else failures + 1
             if failures > retries:

@@ -19,6 +19,8 @@ from safetensors.torch import load
 
 import orchestrator
 from orchestrator.inference import predict
+from orchestrator.job import prepare_job
+from orchestrator.job_file import load_job
 from orchestrator.run_folder import RunFolder
 from orchestrator.spec import ClusterOptions
 from orchestrator.supply import Supply
@@ -270,6 +272,17 @@ def test_an_interrupted_caller_who_keeps_ray_leaves_no_worker_training(cluster, 
     assert folder.summary()["status"] == "stopped"
     assert folder.summary()["steps"] == folder.checkpoints.latest()
     wait_until(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"])
+
+
+def test_a_shard_that_the_feed_finds_damaged_is_made_anew(cluster, job, tmp_path, capsys):
+    job["data"] |= {"valid": None, "cache": tmp_path}  # so that the driver reads no shard
+    prepare_job(load_job(job))
+    (shard,) = tmp_path.glob("shards/*.arrow")
+    sound = shard.read_bytes()
+    shard.write_bytes(sound[:5000] + bytes([sound[5000] ^ 1]) + sound[5001:])
+    assert orchestrator.run(job, ["cluster.workers=1"])["status"] == "finished"
+    assert f"{shard} in the token cache is damaged" in capsys.readouterr().err
+    assert shard.read_bytes() == sound
 
 
 def test_a_loss_that_is_not_finite_comes_back_from_the_workers_as_a_message(cluster, job, output):

@@ -233,6 +233,7 @@ def test_running_out_of_memory_names_the_micro_batch(job):
         (OSError("AWS Error NETWORK_CONNECTION during GetObject operation"), True),
         (RuntimeError("CUDA error: device-side assert triggered"), False),
         (RuntimeError("Distributed package doesn't have NCCL built in"), False),
+        (FileNotFoundError("a file that the user's task opens"), False),
         (RuntimeError("mat1 and mat2 shapes cannot be multiplied"), False),
         (ray.exceptions.RayTaskError("f", "", KeyError("text")), False),
         (torch.OutOfMemoryError("CUDA out of memory"), False),
