@@ -110,12 +110,12 @@ def server(database, tmp_path_factory):
         yield server
 
 
-def run(job, folder, *overrides, code=0, **variables):
+def run(job, folder, *overrides, **variables):
     """All that the command printed."""
     with Command(
         [*SAMESTEP, "run", write_job(job, folder), *overrides], folder, **variables
     ) as one:
-        return one.finish(code) + one.stderr
+        return one.finish() + one.stderr
 
 
 def entry_of(job, server):
@@ -155,8 +155,9 @@ def test_the_variables_of_the_ray_head_log_in(server, job, tmp_path):
     assert entry_of(job, server)[1].info.status == "FINISHED"
 
 
-def test_a_job_with_a_wrong_password_is_refused_and_does_not_print_it(server, job, tmp_path):
-    printed = run(job, tmp_path, f"tracking.uri=http://admin:mistyped@{server.address}", code=1)
+def test_a_job_with_a_wrong_password_trains_and_does_not_print_it(server, job, tmp_path):
+    printed = run(job, tmp_path, f"tracking.uri=http://admin:mistyped@{server.address}")
+    assert RunFolder(folder_of(job)).summary()["mlflow_pending"]
     assert "401" in printed
     assert "mistyped" not in printed
 
