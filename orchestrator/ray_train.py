@@ -22,6 +22,7 @@ from orchestrator.mailbox import Mailbox, MailboxLink
 from orchestrator.ray_backend import FileStoreConfig
 from orchestrator.ray_worker import dataset_name, work
 from orchestrator.training.loop import Assignment
+from orchestrator.training.process import ENVIRONMENT
 from orchestrator.training.reports import Report
 from pipelines.errors import JobError
 from pipelines.feed import Feed
@@ -29,12 +30,6 @@ from pipelines.places import Place
 from pipelines.ray_data import feed_dataset, feed_options
 from pipelines.storage import remove
 
-# By default glibc gives each large tensor back to the kernel, and page faults dominate a CPU step.
-ALLOCATOR = {
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 36),
-    "MALLOC_ARENA_MAX": "1",
-}
 _POLL_SECONDS, _EXIT_SECONDS = 0.1, 30
 _START_SECONDS = 120  # on top of cluster.timeout, until the workers are first heard
 
@@ -122,7 +117,7 @@ def _trainer(
             name=scratch.name,
             storage_path=str(scratch.parent),
             failure_config=FailureConfig(max_preemption_failures=0, controller_failure_limit=0),
-            worker_runtime_env={"env_vars": ALLOCATOR},
+            worker_runtime_env={"env_vars": ENVIRONMENT},
         ),
     )
 

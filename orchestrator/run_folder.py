@@ -21,7 +21,7 @@ MODEL_MARKER = "config.json"  # Without it, model/ does not count.
 
 # These keys do not alter the result...
 _FREE = ("name", "output", "cluster", "tracking", "data.cache", "batch.micro_tokens")
-_FREE_IN_TRAIN = ("checkpoint_every", "keep_checkpoints", "activation_checkpointing")
+_FREE_IN_TRAIN = ("checkpoint_every", "keep_checkpoints", "activation_checkpointing", "compile")
 # ...and these say where inputs are, which are compared by content instead. Each may change those
 # after it, so the first that differs is the cause.
 _LOCATIONS = ("task.file", "model.pretrained", "tokenizer", "data.train", "data.valid")

@@ -126,6 +126,12 @@ def corpus_of(folder, lines, recipe):
     return build(folder / "cache", dataset(write_lines(folder / "corpus.txt", lines)), recipe)
 
 
+def joined(packing):
+    """Its examples as one, which lets them see each other."""
+    tokens = packing and packing.lengths.sum(keepdims=True)
+    return packing and replace(packing, lengths=tokens, longest=int(tokens[0]))
+
+
 def steps_of(run):
     """Each step's result, from the run's journal."""
     return [(r["step"], r["train"]) for r in RunFolder(run).journal.new_rows() if "train" in r]

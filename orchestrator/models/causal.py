@@ -19,7 +19,7 @@ class CausalModel(Decoder):
         self.stock(
             input_ids=self.tensor(batch.ids.values[None]),
             position_ids=self.tensor(batch.ids.positions[None]),
-            example_lengths=batch.ids.lengths.tolist(),
+            examples=self.packing(batch.ids.offsets),
             use_cache=False,
         )
 

@@ -3,9 +3,11 @@
 from typing import Any
 
 import torch
-from torch.nn.functional import linear
 
-CHUNK = 512  # targets
+from orchestrator.models.cpu_kernels import product, weight_gradient
+
+CHUNK = 1024  # targets, at most
+_ON_A_GPU = 4  # times as many
 
 
 def chunked_cross_entropy(
@@ -32,35 +34,53 @@ class _Fused(torch.autograd.Function):
         smoothing: float,
         learns: bool,
     ) -> torch.Tensor:
-        to_features, to_weight, to_bias = context.gradients = [
-            torch.zeros_like(tensor) if tensor is not None and learns and needed else None
-            for tensor, needed in zip(
-                (features, weight, bias), context.needs_input_grad, strict=False
-            )
-        ]
+        of_features, of_weight, of_bias = (learns and x for x in context.needs_input_grad[:3])
+        device = features.device.type
+        if torch.is_autocast_enabled(device):
+            precision = torch.get_autocast_dtype(device)
+            features, weight = features.to(precision), weight.to(precision)
+        chunks = max(1, -(-len(labels) // (CHUNK if features.is_cpu else CHUNK * _ON_A_GPU)))
         total = features.new_zeros((), dtype=torch.float64)
-        for start in range(0, len(labels), CHUNK):
-            rows = slice(start, start + CHUNK)
-            inputs, answers = features[rows], labels[rows, None]
-            # [chunk, vocabulary]
-            scores = linear(inputs, weight, bias).log_softmax(1, torch.float32)
-            total -= (1 - smoothing) * scores.gather(1, answers).double().sum()
-            if smoothing:
-                total -= smoothing * scores.mean(1).double().sum()
-            if not learns:
-                continue
-            # The probabilities, less the smoothed answer.
-            errors = scores.exp_().sub_(smoothing / len(weight)) if smoothing else scores.exp_()
-            errors.scatter_(1, answers, errors.gather(1, answers) - (1 - smoothing))
-            if to_features is not None:
-                to_features[rows] = errors @ weight
-            if to_weight is not None:
-                to_weight += errors.T @ inputs
-            if to_bias is not None:
-                to_bias += errors.sum(0)
+        to_features, to_weight, to_bias = [], None, None
+        for inputs, answers in zip(features.chunk(chunks), labels.chunk(chunks), strict=True):
+            loss, errors = _loss_and_errors(product(inputs, weight, bias), answers, smoothing)
+            total += loss
+            if of_bias:
+                to_bias = _add(to_bias, errors.sum(0))
+            errors = errors.to(weight.dtype)
+            if of_features:
+                to_features.append(product(errors, weight.T))
+            if of_weight:
+                to_weight = _add(to_weight, weight_gradient(errors, inputs))
+        context.gradients = (
+            torch.cat(to_features).float() if of_features else None,
+            to_weight,
+            to_bias,
+        )
         return total
 
     @staticmethod
     def backward(context: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gradients, context.gradients = context.gradients, None
         return *(one if one is None else one.mul_(scale) for one in gradients), None, None, None
+
+
+def _loss_and_errors(
+    logits: torch.Tensor, answers: torch.Tensor, smoothing: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The summed loss, and its gradient, which overwrites the logits [chunk, vocabulary]."""
+    logits, answers = logits.float(), answers[:, None]
+    aimed = logits.gather(1, answers).squeeze(1).double()
+    if smoothing:
+        aimed = aimed.lerp(logits.mean(1).double(), smoothing)
+    highest = logits.amax(1).double()
+    errors = torch.softmax(logits, 1, out=logits)
+    # The answer's probability may be too small for a float, but the largest never is.
+    loss = (highest - aimed - errors.amax(1).double().log()).sum()
+    if smoothing:
+        errors -= smoothing / errors.shape[1]
+    return loss, errors.scatter_(1, answers, errors.gather(1, answers) - (1 - smoothing))
+
+
+def _add(total: torch.Tensor | None, part: torch.Tensor) -> torch.Tensor:
+    return part.float() if total is None else total.add_(part)

@@ -23,11 +23,12 @@ class Classifier(Encoder):
         """Logits [examples, labels]."""
         if not self.packed:
             return torch.cat([logits for logits, _ in self.padded(ids, types)])
-        hidden, config = self.hidden(ids, types), self.stock.config
+        config = self.stock.config
         if config.model_type == "modernbert" and config.classifier_pooling == "mean":
+            hidden = self.hidden(ids, np.arange(len(ids.values)), types)
             pooled = torch.stack([states.mean(0) for states in hidden.split(ids.lengths.tolist())])
         else:
-            pooled = hidden.index_select(0, self.tensor(ids.offsets[:-1]))
+            pooled = self.hidden(ids, ids.offsets[:-1], types)
         return _HEADS[config.model_type](self.stock, pooled)
 
     def probe(self, ids: Ragged, types: np.ndarray) -> torch.Tensor:

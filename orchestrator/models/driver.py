@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
-from orchestrator.models.attention import PACKED, use_attention
+from orchestrator.models.attention import PACKED, Packing, use_attention
 from pipelines.errors import InputError, one_line
 from pipelines.ragged import Ragged
 from pipelines.tokenization import Tokenizer
@@ -39,8 +40,12 @@ class Driver(torch.nn.Module):
     def device(self) -> torch.device:
         return self.stock.device
 
-    def tensor(self, array: np.ndarray) -> torch.Tensor:
-        return torch.tensor(array, dtype=torch.long, device=self.device)
+    def tensor(self, array: np.ndarray, dtype: torch.dtype = torch.long) -> torch.Tensor:
+        return to_device(array, dtype, self.device)
+
+    def packing(self, offsets: np.ndarray) -> Packing:
+        lengths = np.diff(offsets)
+        return Packing(lengths, self.tensor(offsets, torch.int32), int(lengths.max()))
 
     def pad(self, ids: Ragged) -> tuple[torch.Tensor, torch.Tensor]:
         """The ids [examples, longest], and 1 where they are real. What fills the rest is masked."""
@@ -89,6 +94,12 @@ class Driver(torch.nn.Module):
         if packed != self.packed:
             use_attention(self.stock, PACKED if packed else self._stock_attention)
             self.packed = packed
+
+
+def to_device(values: ArrayLike, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A copy to a GPU is queued from pinned memory, so the host does not wait for it."""
+    tensor = torch.tensor(values, dtype=dtype)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def difference(logits: torch.Tensor, expected: torch.Tensor) -> float:

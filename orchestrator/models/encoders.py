@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from orchestrator.models.driver import Driver, probe_examples
+from orchestrator.models.last_layer import Wanted, narrow_last_layer
 from pipelines.ragged import Ragged
 from pipelines.tokenization import Tokenizer
 
@@ -31,17 +32,25 @@ class Encoder(Driver, ABC):
 
     unpadded = ("albert", "bert", "modernbert", "roberta")
 
+    def __init__(self, stock: Any) -> None:
+        super().__init__(stock)
+        self._is_narrow = narrow_last_layer(stock.base_model)
+
     @abstractmethod
     def probe(self, ids: Ragged, types: np.ndarray) -> torch.Tensor:
         """Some logits for any examples, by the path that `packed` chooses."""
 
-    def hidden(self, ids: Ragged, types: np.ndarray | None) -> torch.Tensor:
-        """The last layer's states [tokens, width]."""
-        return self.stock.base_model(
+    def hidden(self, ids: Ragged, places: np.ndarray, types: np.ndarray | None) -> torch.Tensor:
+        """The last layer's states [places, width] at some flat places, which ascend."""
+        chosen, narrows = self.tensor(places), self._is_narrow and len(places) > 0
+        wanted = Wanted(chosen, self.packing(np.searchsorted(places, ids.offsets)))
+        states = self.stock.base_model(
             **self.inputs(ids.values[None], None if types is None else types[None]),
             position_ids=self.tensor(ids.positions + first_position(self.stock))[None],
-            example_lengths=ids.lengths.tolist(),
+            examples=self.packing(ids.offsets),
+            **({"wanted": wanted} if narrows else {}),
         )[0].squeeze(0)
+        return states if narrows else states.index_select(0, chosen)
 
     def padded(
         self, ids: Ragged, types: np.ndarray | None

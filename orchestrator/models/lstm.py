@@ -84,8 +84,8 @@ class LstmTranslator(Driver):
 
     def decoding(self, source: Ragged) -> "_Decoding":
         stock, (places, counts) = self.stock, _by_time(source)
-        state = torch.zeros(len(source), 2 * len(stock.encoder), stock.config.hidden_size)
-        states = [state.to(self.device)]
+        shape = (len(source), 2 * len(stock.encoder), stock.config.hidden_size)
+        states = [torch.zeros(shape, device=self.device)]
         for words in stock.source_embedding(self.tensor(source.values[places])).split(counts):
             states.append(_step(stock, stock.encoder, words, states[-1][: len(words)]))
         by_time, rows = torch.cat(states[1:]), source.with_values(np.argsort(places))

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.functional import gelu
+from torch.nn.functional import cross_entropy, gelu
 
+from orchestrator.models.chunked_loss import chunked_cross_entropy
 from orchestrator.models.encoders import Encoder
 from pipelines.ragged import Ragged
 
@@ -37,8 +38,18 @@ class MaskedLanguageModel(Encoder):
 
     def features(self, ids: Ragged, places: np.ndarray, types: np.ndarray | None) -> torch.Tensor:
         """What the projection takes [places, width], on the unpadded path."""
-        hidden = self.hidden(ids, types).index_select(0, self.tensor(places))
-        return _TRANSFORMS[self.stock.config.model_type](self.stock, hidden)
+        return _TRANSFORMS[self.stock.config.model_type](
+            self.stock, self.hidden(ids, places, types)
+        )
+
+    def loss(self, ids: Ragged, places: np.ndarray, labels: torch.Tensor) -> torch.Tensor:
+        """The sum over the places."""
+        if not self.packed:
+            return cross_entropy(self(ids, places), labels, reduction="sum")
+        head = self.stock.get_output_embeddings()
+        return chunked_cross_entropy(
+            self.features(ids, places, None), head.weight, head.bias, labels
+        )
 
     def probe(self, ids: Ragged, types: np.ndarray) -> torch.Tensor:
         return self(ids, np.arange(0, len(ids.values), 3), types)

@@ -46,8 +46,8 @@ class Seq2Seq(Decoder):
             self.stock(
                 encoder_outputs=(memory,),
                 decoder_input_ids=self.tensor(batch.ids.values[None]),
-                example_lengths=batch.ids.lengths.tolist(),
-                source_lengths=batch.source.lengths.tolist(),
+                examples=self.packing(batch.ids.offsets),
+                sources=self.packing(batch.source.offsets),
                 use_cache=False,
             )
 
@@ -80,7 +80,7 @@ class Seq2Seq(Decoder):
         places = source.with_values(np.arange(len(source.values))).take(order)
         with self._numbering(encoder := self.stock.get_encoder(), places):
             ids = self.tensor(source.values[places.values][None])
-            states = encoder(input_ids=ids, example_lengths=places.lengths.tolist())[0]
+            states = encoder(input_ids=ids, examples=self.packing(places.offsets))[0]
         return states.index_select(1, self.tensor(np.argsort(places.values)))
 
     def _numbering(self, stack: Any, ids: Ragged) -> AbstractContextManager[Any]:

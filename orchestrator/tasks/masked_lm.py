@@ -60,8 +60,7 @@ class MaskedLM(Task):
 
     def loss(self, model: MaskedLanguageModel, examples: Examples) -> Loss:
         ids, targets, labels = _unpack(model, examples)
-        total = cross_entropy(model(ids, targets), labels, reduction="sum")
-        return Loss(total, len(labels), model.padding(ids))
+        return Loss(model.loss(ids, targets, labels), len(labels), model.padding(ids))
 
     def statistics(self, model: MaskedLanguageModel, examples: Examples) -> Statistics:
         ids, targets, labels = _unpack(model, examples)

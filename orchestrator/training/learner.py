@@ -1,14 +1,17 @@
 """One update of the weights, the same however the step is divided among ranks and passes."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
 
-from orchestrator.models.driver import checkpoint_activations
+from orchestrator.models.cpu_kernels import CpuKernels, backward
+from orchestrator.models.driver import checkpoint_activations, to_device
 from orchestrator.tasks import Task
 from orchestrator.training import state
 from orchestrator.training.checkpoints import Checkpoints, Rows
+from orchestrator.training.compiling import compile_layers, compiles
 from orchestrator.training.optimizers import Optimizer
 from orchestrator.training.options import Schedule
 from orchestrator.training.ranks import Ranks
@@ -45,18 +48,27 @@ class Learner:
         self.optimizer = Optimizer(self.model, schedule.options)
         precision = schedule.options.precision
         self.bf16 = precision == "bf16" or (precision == "auto" and _has_bf16(ranks.device))
+        self.is_compiled = compiles(schedule, self.model, ranks.device, self.bf16)
+        if self.is_compiled:
+            compile_layers(self.model, insist=bool(schedule.options.compile))
+        self._kernels = (
+            CpuKernels if ranks.device.type == "cpu" and not self.is_compiled else nullcontext
+        )
 
     def step(self, batch: Batch) -> StepResult:
-        loss, targets, tokens, padding, digest = self.ranks.add_up(self._backward(batch)).tolist()
-        norm = self.sharding.average(max(int(targets), 1))
-        require_finite(batch.step, {"loss": loss, "gradient": norm})
-        if 0 < (clip := self.schedule.options.clip) < norm:
-            self.sharding.scale(clip / norm)
-        lr = self.schedule.lr(batch.step)
-        self.optimizer.step(lr)
+        """The host reads nothing from a GPU until all of the step's work has been queued."""
+        sums = self.ranks.add_up(self._backward(batch))
+        count, lr = sums[1].clamp(min=1), self.schedule.lr(batch.step)
+        norm = self.sharding.reduce() / count
+        clipping = (norm / (self.schedule.options.clip or math.inf)).clamp(min=1)
+        self.sharding.scale((count * clipping).reciprocal().float())
+        self.optimizer.step(lr, unless=~(sums[0] + norm).isfinite())
+
+        loss, targets, tokens, padding, digest, size = torch.cat([sums, norm[None]]).tolist()
+        require_finite(batch.step, {"loss": loss, "gradient": size})
         mean = loss / targets if targets else None
         return StepResult(
-            mean, int(targets), int(tokens), int(padding), int(digest) % 2**32, norm, lr
+            mean, int(targets), int(tokens), int(padding), int(digest) % 2**32, size, lr
         )
 
     def snapshot(self, step: int) -> list[Rows]:
@@ -75,14 +87,15 @@ class Learner:
         self.model.train()
         total, targets, padding = torch.zeros((), dtype=torch.float64, device=device), 0, 0
         for forward in self.sharding.passes(batch.examples):
-            with torch.autocast(device.type, torch.bfloat16, enabled=self.bf16):
-                loss = forward()
-            loss.total.backward()
+            with self._kernels():
+                with torch.autocast(device.type, torch.bfloat16, enabled=self.bf16):
+                    loss = forward()
+                backward(loss.total)
             total += loss.total.detach()
             targets, padding = targets + loss.count, padding + loss.padding
         tokens = int(batch.examples["length"].to_numpy().sum())
-        counts = total.new_tensor([targets, tokens, padding, checksum(batch.examples)])
-        return torch.cat([total[None], counts])
+        counts = [targets, tokens, padding, checksum(batch.examples)]
+        return torch.cat([total[None], to_device(counts, total.dtype, device)])
 
 
 def require_finite(step: int, values: dict[str, float]) -> None:

@@ -108,4 +108,5 @@ def _describe(learner: Learner) -> str:
     learning = sum(weights.numel() for weights in learner.optimizer.parameters.values())
     frozen = f", of which {learning:,} learn" if learning < count else ""
     precision, held = "bf16" if learner.bf16 else "fp32", ", sharded" * learner.is_sharded
-    return f"{count:,} parameters{frozen}, in {precision} on {workers}{held}."
+    compiled = ", compiled" * learner.is_compiled
+    return f"{count:,} parameters{frozen}, in {precision} on {workers}{held}{compiled}."

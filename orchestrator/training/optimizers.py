@@ -27,7 +27,9 @@ class Optimizer:
                 )
             )
 
-    def step(self, lr: float) -> None:
+    def step(self, lr: float, unless: torch.Tensor) -> None:
+        """Fused AdamW reads `unless` on the device. Muon cannot, and steps anyway."""
+        self._parts[0].found_inf = unless.float()  # type: ignore[attr-defined]
         for part in self._parts:
             for group in part.param_groups:
                 group["lr"] = lr

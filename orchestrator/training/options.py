@@ -25,6 +25,7 @@ class Training(Section):
     warmup_steps: int | None = Field(None, ge=0)
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     activation_checkpointing: bool = False
+    compile: bool | None = None
     checkpoint_every: int = Field(500, ge=1)
     keep_checkpoints: int = Field(3, ge=1)
     evaluate_every: int = Field(500, ge=1)

@@ -46,12 +46,12 @@ class Replicated:
         for some in micro_batches(examples, self._task.job.micro_tokens):
             yield partial(self._task.loss, self._model, some)
 
-    def average(self, targets: int) -> float:
-        """Makes the gradient that of the whole step's mean loss, and returns its norm."""
-        self._ranks.add_up(self._gradient).div_(targets)
-        return torch.nn.utils.get_total_norm(self._shares).item()
+    def reduce(self) -> torch.Tensor:
+        """Makes the gradient that of the loss summed over all ranks, and returns its norm."""
+        self._ranks.add_up(self._gradient)
+        return torch.nn.utils.get_total_norm(self._shares)
 
-    def scale(self, factor: float) -> None:
+    def scale(self, factor: torch.Tensor) -> None:
         self._gradient.mul_(factor)
 
     @contextmanager
@@ -93,12 +93,11 @@ class Sharded:
         for _ in range(max(counts) - len(own)):
             yield partial(self._idle, filler)
 
-    def average(self, targets: int) -> float:
-        self.scale(self._ranks.size / targets)  # FSDP has divided by the number of ranks.
-        squares = torch.nn.utils.get_total_norm(self._gradients()).square()
-        return self._ranks.add_up(squares).sqrt().item()
+    def reduce(self) -> torch.Tensor:
+        torch._foreach_mul_(gradients := self._gradients(), self._ranks.size)  # FSDP took the mean.
+        return self._ranks.add_up(torch.nn.utils.get_total_norm(gradients).square()).sqrt()
 
-    def scale(self, factor: float) -> None:
+    def scale(self, factor: torch.Tensor) -> None:
         torch._foreach_mul_(self._gradients(), factor)
 
     @contextmanager

@@ -14,7 +14,7 @@ from orchestrator.models.driver import rectangles
 from orchestrator.models.seq2seq import Seq2Seq
 from pipelines.errors import InputError
 from pipelines.ragged import Ragged
-from tests.support import TINY, TINY_SEQ2SEQ
+from tests.support import TINY, TINY_SEQ2SEQ, joined
 
 GROUPED = TINY | {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
 CAUSAL = {
@@ -138,9 +138,8 @@ def test_the_chunked_loss_has_the_gradients_of_torch_s_own(smoothing):
 def test_a_leak_between_examples_is_caught_at_start_up(architecture, tokenizer, monkeypatch):
     exact = attention.packed_attention
 
-    def leaking(module, query, *states, example_lengths, source_lengths=None, **rest):
-        lengths = {"example_lengths": [query.shape[2]], "source_lengths": [states[0].shape[2]]}
-        return exact(module, query, *states, **lengths, **rest)
+    def leaking(*states, examples, sources=None, **rest):
+        return exact(*states, examples=joined(examples), sources=joined(sources), **rest)
 
     monkeypatch.setattr(attention, "packed_attention", leaking)
     stock, model, note = driven(architecture, tokenizer)

@@ -11,7 +11,7 @@ from orchestrator.models.classifier import Classifier
 from orchestrator.models.masked import MaskedLanguageModel
 from orchestrator.models.prompted import PromptedModel
 from pipelines.ragged import Ragged
-from tests.support import TINY, hub
+from tests.support import TINY, hub, joined
 
 CONFIGS = {
     "bert": TINY,
@@ -127,7 +127,7 @@ def test_trained_weights_pass_the_start_up_check(name, tokenizer):
 @pytest.mark.parametrize(
     ("architecture", "fault"),
     [
-        ("bert", lambda given: {"example_lengths": [sum(given["example_lengths"])]}),
+        ("bert", lambda given: {key: joined(given.get(key)) for key in ("examples", "sources")}),
         ("modernbert", lambda given: {"sliding_window": None}),
     ],
     ids=["documents see each other", "the window is lost"],
