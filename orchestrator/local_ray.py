@@ -126,6 +126,9 @@ def _shut_down(others: set[psutil.Process]) -> None:
     import ray
 
     started = set(psutil.Process().children(recursive=True)) - others
+    if node := ray._private.worker._global_node:
+        # Ray would wait a second for each of its processes to heed the SIGTERM that it cannot hear.
+        node.kill_all_processes = lambda **_: None
     ray.shutdown()
     for process in started:
         with suppress(psutil.NoSuchProcess):

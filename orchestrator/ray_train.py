@@ -2,16 +2,16 @@
 
 import ipaddress
 import pickle
-import threading
 import traceback
 import uuid
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 import ray
+from ray import cloudpickle
 from ray.exceptions import RayError
 from ray.train import DataConfig, FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchConfig, TorchTrainer
@@ -21,6 +21,7 @@ from orchestrator.faults import Failed, Fault, judge
 from orchestrator.mailbox import Mailbox, MailboxLink
 from orchestrator.ray_backend import FileStoreConfig
 from orchestrator.ray_worker import dataset_name, work
+from orchestrator.threads import in_thread
 from orchestrator.training.loop import Assignment
 from orchestrator.training.process import ENVIRONMENT
 from orchestrator.training.reports import Report
@@ -49,7 +50,8 @@ class WorkerGroup:
         self._scratch = assignment.folder.path / f".ray-{uuid.uuid4().hex}.partial"
         feeds = {split: replace(feed, ranks=workers) for split, feed in feeds.items()}
         link = MailboxLink(self._mailbox)
-        self._fit = _in_thread(_trainer(assignment, feeds, workers, each, link, self._scratch).fit)
+        # On the main thread, fit() would take over Ctrl-C.
+        self._fit = in_thread(_trainer(assignment, feeds, workers, each, link, self._scratch).fit)
 
     def reports(self, pauses: Callable[[], bool]) -> Iterator[Report]:
         """Until the caller has heard enough. Raises the first failure."""
@@ -99,9 +101,10 @@ def _trainer(
         for split, feed in feeds.items()
         if feed.steps
     }
+    pickled = cloudpickle.dumps(assignment)
     return TorchTrainer(
         # A closure, since Ray's controller would unpickle a config, and import all that is in it.
-        lambda: work(assignment, feeds, link),
+        lambda: work(pickled, feeds, link),
         torch_config=(FileStoreConfig if on_loopback else TorchConfig)(
             backend="nccl" if on_gpus else "gloo", timeout_s=options.timeout + _START_SECONDS
         ),
@@ -120,20 +123,6 @@ def _trainer(
             worker_runtime_env={"env_vars": ENVIRONMENT},
         ),
     )
-
-
-def _in_thread(function: Callable[[], object]) -> Future[object]:
-    """On the main thread, fit() would take over Ctrl-C. A pool's thread would hold up the exit."""
-    outcome: Future[object] = Future()
-
-    def call() -> None:
-        try:
-            outcome.set_result(function())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=call, daemon=True).start()
-    return outcome
 
 
 @contextmanager

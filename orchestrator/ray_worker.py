@@ -1,5 +1,6 @@
 """What runs on each of Ray Train's workers."""
 
+import pickle
 from collections.abc import Iterator
 from functools import partial
 
@@ -10,8 +11,7 @@ from orchestrator.faults import Failed
 from orchestrator.local_ray import usable_cpus
 from orchestrator.mailbox import MailboxLink
 from orchestrator.terminal import quiet_libraries
-from orchestrator.training.loop import Assignment, train
-from orchestrator.training.ranks import Ranks
+from orchestrator.threads import in_thread
 from pipelines.feed import Batch, Feed
 from pipelines.ray_data import stretches_in
 
@@ -21,26 +21,43 @@ def dataset_name(split: str) -> str:
     return split.replace("/", "-")
 
 
-def work(assignment: Assignment, feeds: dict[str, Feed], link: MailboxLink) -> None:
+def work(assignment: bytes, feeds: dict[str, Feed], link: MailboxLink) -> None:
+    """The `Assignment` comes pickled, so that the feed starts while transformers is imported."""
     link.join()
-    quiet_libraries()
-    neighbours = ray.train.get_context().get_local_world_size()
-    torch.set_num_threads(max(1, usable_cpus() // neighbours))
-    ranks = Ranks.current()
+    context = ray.train.get_context()
+    rank = context.get_world_rank()
 
     def batches(split: str) -> Iterator[Batch]:
         if not feeds[split].steps:
             return
         shard = ray.train.get_dataset_shard(dataset_name(split))
-        for batch in feeds[split].receive(stretches_in(shard), ranks.rank):
-            if ranks.leads:
+        for batch in feeds[split].receive(stretches_in(shard), rank):
+            if rank == 0:
                 link.wants_pause()  # shows the driver that a long evaluation is no hang
             yield batch
 
+    training = _begun(batches("train"))
     valid = {split: partial(batches, split) for split in feeds if split != "train"}
     try:
-        train(assignment, batches("train"), valid, ranks, link)
+        from orchestrator.training.loop import train
+        from orchestrator.training.ranks import Ranks
+
+        quiet_libraries()
+        torch.set_num_threads(max(1, usable_cpus() // context.get_local_world_size()))
+        train(pickle.loads(assignment), training, valid, Ranks.current(), link)
     except Exception as error:
         # Before the others lose this rank, so that the driver hears the cause and not its echo.
         link.post(Failed.of(error))
         raise
+
+
+def _begun(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """The same batches, of which the first is fetched from now on."""
+    first = in_thread(lambda: next(batches, None))
+
+    def in_turn() -> Iterator[Batch]:
+        if batch := first.result():
+            yield batch
+            yield from batches
+
+    return in_turn()

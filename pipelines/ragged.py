@@ -47,7 +47,7 @@ class Ragged:
     @cached_property
     def positions(self) -> np.ndarray:
         """For each value, its place in its sequence."""
-        return np.arange(self.offsets[-1]) - self.offsets[self.rows]
+        return np.arange(self.offsets[-1]) - np.repeat(self.offsets[:-1], self.lengths)
 
     def with_values(self, values: np.ndarray) -> "Ragged":
         return Ragged(values, self.offsets)
@@ -55,7 +55,8 @@ class Ragged:
     def spans(self, starts: np.ndarray, lengths: np.ndarray) -> "Ragged":
         """New sequences, each `lengths[i]` flat values from `starts[i]` on."""
         shape = Ragged.from_lengths(self.values[:0], lengths)
-        return shape.with_values(self.values[starts[shape.rows] + shape.positions])
+        shifts = np.repeat(starts - shape.offsets[:-1], lengths)
+        return shape.with_values(self.values[shifts + np.arange(len(shifts))])
 
     def take(self, rows: np.ndarray | slice) -> "Ragged":
         """The sequences that `rows` picks from an array."""

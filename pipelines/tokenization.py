@@ -12,6 +12,7 @@ import tokenizers
 
 from pipelines.ragged import Ragged
 from pipelines.storage import digest
+from pipelines.word_memo import WordMemo, reads_words_alone
 
 BERT_TOKENS = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
 FAIRSEQ_TOKENS = {"cls": "<s>", "pad": "<pad>", "sep": "</s>", "unk": "<unk>", "mask": "<mask>"}
@@ -65,6 +66,8 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str], *, recognize: tuple[int, ...] = ()) -> Ragged:
         """The ids of the texts alone. Only the special tokens in `recognize` are read as such."""
+        if not recognize and (memo := _memo(self.definition, self.special_ids)):
+            return memo.encode(texts)
         encoded = self._backend(recognize).encode_batch_fast(texts, add_special_tokens=False)
         return Ragged.from_lists([encoding.ids for encoding in encoded])
 
@@ -103,6 +106,12 @@ class Tokenizer:
 @lru_cache(maxsize=2)
 def _parse(definition: str) -> tokenizers.Tokenizer:
     return tokenizers.Tokenizer.from_str(definition)
+
+
+@lru_cache(maxsize=2)
+def _memo(definition: str, special_ids: tuple[int, ...]) -> WordMemo | None:
+    is_exact = reads_words_alone(json.loads(definition))
+    return WordMemo(_text_only(definition, special_ids, ())) if is_exact else None
 
 
 @lru_cache(maxsize=4)

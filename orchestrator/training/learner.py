@@ -47,7 +47,7 @@ class Learner:
         self.sharding = (Sharded if self.is_sharded else Replicated)(self.model, task, ranks)
         self.optimizer = Optimizer(self.model, schedule.options)
         precision = schedule.options.precision
-        self.bf16 = precision == "bf16" or (precision == "auto" and _has_bf16(ranks.device))
+        self.bf16 = precision == "bf16" or (precision == "auto" and has_bf16(ranks.device))
         self.is_compiled = compiles(schedule, self.model, ranks.device, self.bf16)
         if self.is_compiled:
             compile_layers(self.model, insist=bool(schedule.options.compile))
@@ -107,7 +107,7 @@ def require_finite(step: int, values: dict[str, float]) -> None:
             )
 
 
-def _has_bf16(device: torch.device) -> bool:
+def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()

@@ -1,0 +1,38 @@
+"""What the benchmarks share: a fresh process for each turn, and the spread of the turns."""
+
+import multiprocessing
+import statistics
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, TypeVar
+
+from orchestrator.local_ray import environment
+from orchestrator.training.process import ENVIRONMENT
+
+Result = TypeVar("Result")
+
+
+def apart(function: Callable[..., Result], *arguments: Any) -> Result:
+    """In a new process that has the allocator settings of Samestep's workers."""
+    spawn = multiprocessing.get_context("spawn")
+    with environment(**ENVIRONMENT), ProcessPoolExecutor(1, spawn) as process:
+        return process.submit(function, *arguments).result()
+
+
+def spread(values: Sequence[float], style: str = ",.0f") -> str:
+    """The median, and in brackets the least and the most."""
+    return f"{statistics.median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
+
+
+def ratios(values: Sequence[float], others: Sequence[float]) -> list[float]:
+    """Within each round."""
+    return [one / other for one, other in zip(values, others, strict=True)]
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_header(*names: str) -> None:
+    print_row(*names)
+    print_row(*["---"] * len(names))
