@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+DATA ?= data
 INSTALLED := .venv/.installed
 
-.PHONY: install quickstart test test-slow lint
+.PHONY: install quickstart test test-slow bench gpu lint
 
 install: $(INSTALLED)
 
@@ -24,6 +25,16 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.against_trainer $(DATA) $(CASES)
+
+# With PYTHON's own packages, since a GPU's machine has a torch that suits it. It needs no Ray.
+gpu:
+	$(PYTHON) -m pytest -m gpu tests/orchestrator/models tests/orchestrator/training
+	@if $(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
+	  $(PYTHON) -m benchmarks.against_trainer $(DATA) modernbert-base:bf16 --without-ray --compile $(OPTIONS); \
+	else echo "There is no GPU, so the step benchmark is skipped."; fi
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

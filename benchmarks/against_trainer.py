@@ -27,7 +27,7 @@ from orchestrator.training.ranks import Ranks
 
 SET_UPS = ("padded", "bucketed", "concatenated")
 _BERTS = ["bert-128x2", "bert-256x4", "bert-768x12"]
-_OTHERS = ["modernbert-128x2", "modernbert-768x12", "translation", "causal"]
+_OTHERS = ["modernbert-128x2", "modernbert-256x4", "translation", "causal"]
 
 Rounds = dict[str, list[float]]
 """By what was measured, its figure in each round."""

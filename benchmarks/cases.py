@@ -55,7 +55,7 @@ def cases(data: Path, tokenizer: str) -> dict[str, Case]:
         "bert-256x4": Case(encoder("bert", 256, 4), 40, steps(2, 8, 5)),
         "bert-768x12": Case(encoder("bert", 768, 12), 5, steps(1, 3, 2), peer_passes=4),
         "modernbert-128x2": Case(encoder("modernbert", 128, 2), 120, steps(0, 25, 25)),
-        "modernbert-768x12": Case(encoder("modernbert", 768, 12), 5, steps(0, 3, 2), peer_passes=4),
+        "modernbert-256x4": Case(encoder("modernbert", 256, 4), 40, steps(0, 16, 16)),
         "modernbert-base": Case(encoder("modernbert", 768, 22, 32768), 200, steps(0, 0, 50)),
         "translation": Case(translation, 60, steps(0, 25, 0)),
         "causal": Case(causal, 100, steps(0, 25, 0)),

@@ -55,9 +55,9 @@ class Peer:
         by_size = sorted(self.passes(set_up, each_step, seed), key=_padded_size)
         count = steps * each_step
         chosen = [by_size[int((index + 0.5) / count * len(by_size))] for index in range(count)]
-        # The largest grows the heap. Where there are compiled kernels, it takes a few steps more.
-        warm_up = [chosen[-1], *[chosen[0][:1]] * (each_step - 1)]
-        warm_up *= 5 if torch.cuda.is_available() else 1
+        chosen.reverse()  # The heap then grows in the warm-up, as it soon has in a long run.
+        warm_up = [chosen[0], *[chosen[-1][:1]] * (each_step - 1)]
+        warm_up *= 5 if torch.cuda.is_available() else 1 + (steps > 4)
         compiles = torch.cuda.is_available() and set_up == "concatenated"
         _, seconds = self.train(warm_up, chosen, each_step, torch_compile=compiles)
         return sum(one["length"] for some in chosen for one in some) / seconds

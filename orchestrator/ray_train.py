@@ -31,7 +31,7 @@ from pipelines.places import Place
 from pipelines.ray_data import feed_dataset, feed_options
 from pipelines.storage import remove
 
-_POLL_SECONDS, _EXIT_SECONDS = 0.1, 30
+_POLL_SECONDS, _EXIT_SECONDS = 0.2, 30
 _START_SECONDS = 120  # on top of cluster.timeout, until the workers are first heard
 
 

@@ -8,6 +8,7 @@ import sys
 import uuid
 
 import pytest
+import torch
 from hypothesis import settings
 
 from jobs.python_help import paragraphs
@@ -33,6 +34,11 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ.pop("RAY_ADDRESS", None)  # The tests start their own Ray, and never join the user's.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture(scope="session")

@@ -78,7 +78,8 @@ def _linear(
 ) -> torch.Tensor:
     if not _suits_onednn(input, weight):
         return functional.linear(input, weight, bias)
-    return _Linear.apply(input.flatten(0, -2), weight, bias).unflatten(0, input.shape[:-1])
+    rows = input.flatten(0, -2).contiguous()
+    return _Linear.apply(rows, weight, bias).unflatten(0, input.shape[:-1])
 
 
 def _addmm(*args: torch.Tensor, **options: Any) -> torch.Tensor:

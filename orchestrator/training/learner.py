@@ -51,7 +51,7 @@ class Learner:
         self.is_compiled = compiles(schedule, self.model, ranks.device, self.bf16)
         if self.is_compiled:
             compile_layers(self.model, insist=bool(schedule.options.compile))
-        self._kernels = (
+        self.kernels = (
             CpuKernels if ranks.device.type == "cpu" and not self.is_compiled else nullcontext
         )
 
@@ -87,7 +87,7 @@ class Learner:
         self.model.train()
         total, targets, padding = torch.zeros((), dtype=torch.float64, device=device), 0, 0
         for forward in self.sharding.passes(batch.examples):
-            with self._kernels():
+            with self.kernels():
                 with torch.autocast(device.type, torch.bfloat16, enabled=self.bf16):
                     loss = forward()
                 backward(loss.total)

@@ -134,6 +134,12 @@ def test_the_chunked_loss_has_the_gradients_of_torch_s_own(smoothing):
     )
 
 
+def test_the_chunked_loss_is_exact_where_the_answer_s_probability_underflows():
+    logits = torch.tensor([[0.0, 300.0, -500.0]])
+    loss = chunked_loss.chunked_cross_entropy(logits, torch.eye(3), None, torch.tensor([2]))
+    assert loss.item() == 800
+
+
 @pytest.mark.parametrize("architecture", ["gpt2", "mbart"])
 def test_a_leak_between_examples_is_caught_at_start_up(architecture, tokenizer, monkeypatch):
     exact = attention.packed_attention

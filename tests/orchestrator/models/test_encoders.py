@@ -118,6 +118,17 @@ def test_soft_tokens_and_a_verbalizer_equal_the_stock_model_given_those_vectors(
     assert len(model.soft.unique(dim=0)) == 3
 
 
+@pytest.mark.parametrize("architecture", ["bert", "roberta", "modernbert"])
+def test_the_last_layer_feeds_forward_only_what_the_head_reads(architecture, documents, tokenizer):
+    model, rows = MaskedLanguageModel(stock_model(architecture)), []
+    model.choose_path(tokenizer, 64)
+    for name, layer in model.named_modules():
+        if name.endswith(("mlp.Wi", "intermediate.dense")):
+            layer.register_forward_hook(lambda _, __, output: rows.append(output.shape[1]))
+    model(ids := Ragged.from_lists(documents), np.array([3, 4, 80]))
+    assert rows == [len(ids.values), 3]
+
+
 @pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base"])
 def test_trained_weights_pass_the_start_up_check(name, tokenizer):
     model = MaskedLanguageModel(transformers.AutoModelForMaskedLM.from_pretrained(hub(name)))

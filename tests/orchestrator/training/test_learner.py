@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from orchestrator.training.ranks import Ranks
 from pipelines.errors import JobError
 from tests.orchestrator.training.learning import CPU, assert_agree, set_up, train
 from tests.support import write_lines
@@ -127,15 +126,3 @@ def test_muon_takes_a_decoder_s_hidden_matrices_and_not_its_head(
     learner, batches, _ = set_up(job, "train.optimizer=muon")
     learner.step(next(batches))
     assert sum(key.endswith("momentum_buffer") for key in learner.optimizer.state()) == matrices
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_decoder_on_a_gpu_agrees_with_the_cpu(decoder):
-    assert_agree(train(decoder, ranks=Ranks(torch.device("cuda"))), train(decoder), 1e-3)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 0.03)])
-def test_a_gpu_agrees_with_the_cpu(job, precision, tolerance):
-    on_gpu = train(job, f"train.precision={precision}", ranks=Ranks(torch.device("cuda")))
-    assert_agree(on_gpu, train(job), tolerance)
