@@ -37,9 +37,10 @@ def matmul_peak(precision: str) -> float:
     """Operations per second: the best of any product, by torch's own kernel or by Samestep's."""
     device, best = Ranks.current().device, 0.0
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    kernels: list[Any] = [torch.matmul, product]
     for size in (1024, 2048) if device.type == "cpu" else (8192,):
         square = torch.randn(size, size, dtype=dtype, device=device)
-        for multiply in [torch.matmul, product] * 12:
+        for multiply in kernels * 12:
             started = time.perf_counter()
             multiply(square, square)[0, 0].item()
             best = max(best, 2 * size**3 / (time.perf_counter() - started))
@@ -132,8 +133,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as output:
         for name, precision in chosen:
             case, precision = known[name], precision or "fp32"
-            train = {"steps": case.warm_up_steps + case.steps, "lr": 1e-4, "warmup_steps": 0}
-            train |= {"precision": precision, "compile": options.compile}
+            train: dict[str, Any] = {"steps": case.warm_up_steps + case.steps, "warmup_steps": 0}
+            train |= {"lr": 1e-4, "precision": precision, "compile": options.compile}
             job = case.job | {
                 "name": name,
                 "output": output,

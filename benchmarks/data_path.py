@@ -28,7 +28,7 @@ from orchestrator.local_ray import usable_cpus
 from orchestrator.terminal import Terminal
 
 _UNCUT = 1 << 16  # tokens, and so characters, which no paragraph exceeds
-_FED_STEPS = 500
+_FED_STEPS = 1000
 
 
 def paragraphs(files: Sequence[Path], size: int) -> Iterator[str]:

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_SHIFTS = tuple(map(np.uint64, (30, 27, 31)))
+_FACTORS = tuple(map(np.uint64, (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)))
 
 
 def mix(*parts: int | str | np.ndarray) -> np.ndarray:
@@ -22,16 +24,20 @@ def mix(*parts: int | str | np.ndarray) -> np.ndarray:
 def _absorb(state: np.ndarray, part: int | str | np.ndarray) -> np.ndarray:
     """One round of SplitMix64."""
     if isinstance(part, str):
-        part = zlib.crc32(part.encode())
-    bits = state + (np.atleast_1d(part).astype(np.uint64) + np.uint64(1)) * _GOLDEN
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
+        bits = state + np.uint64((zlib.crc32(part.encode()) + 1) * int(_GOLDEN) % 2**64)
+    else:
+        bits = state + (np.atleast_1d(part).astype(np.uint64) + 1) * _GOLDEN
+    bits ^= bits >> _SHIFTS[0]
+    bits *= _FACTORS[0]
+    bits ^= bits >> _SHIFTS[1]
+    bits *= _FACTORS[1]
+    bits ^= bits >> _SHIFTS[2]
+    return bits
 
 
 def to_uniform(bits: np.ndarray) -> np.ndarray:
     """Floats in [0, 1)."""
-    return (bits >> np.uint64(11)) * 2.0**-53
+    return (bits >> np.uint64(11)).view(np.int64) * 2.0**-53
 
 
 @dataclass(frozen=True)

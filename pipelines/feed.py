@@ -8,6 +8,7 @@ import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from math import ceil
 
 import numpy as np
@@ -19,7 +20,7 @@ from pipelines.ragged import Ragged
 from pipelines.recipes import Examples, Recipe
 
 _STRETCH_TOKENS, _STRETCH_TOKENS_PER_RANK = 1 << 20, 1 << 17  # whichever is more
-_MAX_STRETCH_STEPS = 128
+_MAX_STRETCH_STEPS, _COLLATED_TOKENS = 128, 1 << 15
 _USUAL_TASKS, _MAX_TASKS = 2048, 16384  # Ray keeps each in the driver.
 
 
@@ -71,7 +72,7 @@ class Feed:
     def stretch(self, index: int) -> list[pa.Table]:
         """By rank."""
         steps = self.steps[index * self.stretch_steps : (index + 1) * self.stretch_steps]
-        dealt = [deal(self.global_batch(step), self.ranks) for step in steps]
+        dealt = [deal(batch, self.ranks) for batch in self._global_batches(steps)]
         return [_rows(steps, rank, shares) for rank, shares in enumerate(zip(*dealt, strict=True))]
 
     def receive(self, rows: Iterable[pa.Table], rank: int) -> Iterator[Batch]:
@@ -93,6 +94,17 @@ class Feed:
         """A rank's batches, made in this process."""
         return self.receive((self.stretch(index)[rank] for index in range(self.stretches)), rank)
 
+    def _global_batches(self, steps: range) -> Iterator[Examples]:
+        """NumPy's calls cost more than a small step's work, so such steps share them where safe."""
+        each = int(_COLLATED_TOKENS / self.step_tokens)
+        if each < 2 or not hasattr(self.recipe.collate, "by_example"):
+            yield from map(self.global_batch, steps)
+            return
+        for start in range(0, len(steps), each):
+            examples, draws, ends = self.order.select_all(steps[start : start + each])
+            collated = self.recipe.collate(examples, draws)
+            yield from (collated[first:end] for first, end in pairwise([0, *ends]))
+
 
 def _rows(steps: range, rank: int, shares: Sequence[Examples]) -> pa.Table:
     offsets = pa.array(np.cumsum([0, *map(len, shares)]), pa.int32())
@@ -104,6 +116,8 @@ def deal(examples: Examples, ranks: int) -> list[Examples]:
     """Gives each example, longest first, to the rank that has the fewest tokens so far."""
     lengths = examples["length"].to_numpy()
     longest_first = np.argsort(-lengths, kind="stable")
+    if ranks == 1:
+        return [examples.take(longest_first)]
     loads = [(0, rank) for rank in range(ranks)]
     hands: list[list[int]] = [[] for _ in range(ranks)]
     for row, length in zip(longest_first.tolist(), lengths[longest_first].tolist(), strict=True):

@@ -34,12 +34,15 @@ class Masking:
         heads = np.flatnonzero(opens_unit)  # [units]
         chosen = _choose(ids.rows[heads], ids.positions[heads], self.mask_prob, draws)
 
-        unit = np.cumsum(opens_unit) - 1  # [tokens]
-        targets = np.flatnonzero(maskable)
-        targets = targets[chosen[unit[targets]]]
+        targets = leaders = heads[chosen]
+        if word_starts is not None:
+            unit = np.cumsum(opens_unit) - 1  # [tokens]
+            targets = np.flatnonzero(maskable)
+            targets = targets[chosen[unit[targets]]]
+            leaders = heads[unit[targets]]
         labels = np.full_like(ids.values, NO_TARGET)
         labels[targets] = ids.values[targets]
-        return self.hide(ids, targets, heads[unit[targets]], draws), ids.with_values(labels)
+        return self.hide(ids, targets, leaders, draws), ids.with_values(labels)
 
     def hide(self, ids: Ragged, targets: np.ndarray, heads: np.ndarray, draws: Draws) -> Ragged:
         """Masks, replaces or keeps the flat places `targets`. Those with one head share a fate."""
@@ -47,14 +50,11 @@ class Masking:
         fate = draws.per_token("fate", rows, ids.positions[heads])
         pick = draws.per_token("replacement", rows, ids.positions[targets]) * len(ordinary)
         inputs = ids.values.copy()
-        inputs[targets] = np.select(
-            [
-                fate < self.leave_unmasked_prob,
-                fate < self.leave_unmasked_prob + self.random_token_prob,
-            ],
-            [ids.values[targets], ordinary[pick.astype(np.int64)]],
-            default=self.tokenizer.roles["mask"],
+        is_replaced = fate < self.leave_unmasked_prob + self.random_token_prob
+        hidden = np.where(
+            is_replaced, ordinary[pick.astype(np.int64)], self.tokenizer.roles["mask"]
         )
+        inputs[targets] = np.where(fate < self.leave_unmasked_prob, ids.values[targets], hidden)
         return ids.with_values(inputs)
 
 
@@ -78,8 +78,11 @@ def _choose(rows: np.ndarray, positions: np.ndarray, share: float, draws: Draws)
     units = Ragged.from_lengths(positions, np.bincount(rows, minlength=len(draws.keys)))
     quota = np.floor(share * units.lengths + draws.per_example("quota"))
     lots = (draws.per_token("choice", rows, positions) * 2**32).astype(np.int64)
-    # One sort shuffles inside every example. Being stable, it breaks ties alike on all machines.
-    shuffled = np.argsort(rows << 32 | lots, kind="stable")
-    chosen = np.zeros(len(rows), bool)
-    chosen[shuffled[units.positions < quota[rows]]] = True
+    # One sort shuffles inside every example, and shows the highest lot that wins there.
+    keys, quota = rows << 32 | lots, np.minimum(quota, units.lengths).astype(np.int64)
+    bars = np.full(len(quota), -1)
+    bars[quota > 0] = np.sort(keys)[(units.offsets[:-1] + quota - 1)[quota > 0]]
+    chosen = keys <= bars[rows]
+    if np.count_nonzero(chosen) > quota.sum():  # Of equal lots, the earlier wins.
+        chosen[np.argsort(keys, kind="stable")[units.positions >= quota[rows]]] = False
     return chosen

@@ -41,13 +41,22 @@ class Order:
 
     def select(self, step: int) -> tuple[Examples, Draws]:
         """The examples of a step, counted from 1, and their randomness."""
-        parts, keys = [], []
-        for epoch, index, start, stop in self._stretches((step - 1) * self.size, step * self.size):
+        return self.select_all(range(step, step + 1))[:2]
+
+    def select_all(self, steps: range) -> tuple[Examples, Draws, list[int]]:
+        """Those of consecutive steps, and the row at which each step ends."""
+        parts, keys, ends = [], [], np.zeros(len(steps), np.int64)
+        first, last = (steps.start - 1) * self.size, steps[-1] * self.size
+        due = np.arange(1, len(steps) + 1) * self.size  # how far each step still reaches
+        for epoch, index, start, stop in self._stretches(first, last):
             window = _window(self, epoch, index)
-            rows = window.shuffled[slice(*np.searchsorted(window.starts, [start, stop]))]
+            low, *highs = np.searchsorted(window.starts, [start, *(start + due).clip(start, stop)])
+            rows = window.shuffled[low : highs[-1]]
             parts.append(window.examples.take(rows))
             keys.append(window.keys[rows])
-        return pa.concat_batches(parts), Draws(np.concatenate(keys))
+            ends += np.subtract(highs, low)
+            due -= stop - start
+        return pa.concat_batches(parts), Draws(np.concatenate(keys)), ends.tolist()
 
     def _stretches(self, start: int, stop: int) -> Iterator[tuple[int, int, int, int]]:
         """Cuts a range of the stream into (epoch, window, start, stop), relative to the window."""

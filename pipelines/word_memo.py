@@ -1,10 +1,13 @@
 """Tokenizing each distinct word once, for the tokenizers that give the same ids that way.
 
-A text is cut before each space that has no white space on either side. So a *word* here keeps its
-leading space, and runs of white space stay whole inside one.
+A text is cut before each space that has no white space on either side, and for most tokenizers
+also where ASCII punctuation meets a letter or a digit. So a *word* here keeps its leading space,
+and runs of white space stay whole inside one.
 """
 
+import json
 import re
+import string
 from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -32,6 +35,10 @@ def _in_a_space(place: int) -> np.ndarray:
 
 
 _MAY_OPEN_A_SPACE, _MAY_CLOSE_A_SPACE = _in_a_space(0), _in_a_space(-1)
+# By byte. The apostrophe is neither, as GPT-2 reads 's as one.
+_KINDS = np.zeros(256, np.uint8)
+_KINDS[list((string.ascii_letters + string.digits).encode())] = _LETTER = 1
+_KINDS[list(string.punctuation.replace("'", "").encode())] = _PUNCTUATION = 2
 
 
 def reads_words_alone(parts: Mapping[str, Any]) -> bool:
@@ -51,12 +58,25 @@ def _stays_in_a_word(token: Mapping[str, Any]) -> bool:
     return is_plain and bool(re.fullmatch(pattern, token["content"]))
 
 
+def _splits_at_punctuation(parts: Mapping[str, Any]) -> bool:
+    """Special tokens do not count, as no text can spell one."""
+    splitter, added = parts["pre_tokenizer"], parts["added_tokens"]
+    return (
+        splitter["type"] != "WhitespaceSplit"
+        and not splitter.get("add_prefix_space")
+        and all(token["special"] or token["content"].isspace() for token in added)
+    )
+
+
 class WordMemo:
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend, self._ids, self._bytes = backend, dict[str, bytes](), 0
+        self._at_punctuation = backend.encode_special_tokens and _splits_at_punctuation(
+            json.loads(backend.to_str())
+        )
 
     def encode(self, texts: Sequence[str]) -> Ragged:
-        words, firsts = _cut(pa.array(texts, pa.large_string()))
+        words, firsts = _cut(pa.array(texts, pa.large_string()), self._at_punctuation)
         distinct = words.dictionary_encode()
         ids = self._look_up(distinct.dictionary.to_pylist()).take(distinct.indices.to_numpy())
         return Ragged(ids.values, ids.offsets[firsts])
@@ -75,13 +95,18 @@ class WordMemo:
         return Ragged.from_lengths(np.frombuffer(b"".join(found), np.int32), lengths)
 
 
-def _cut(texts: pa.LargeStringArray) -> tuple[pa.LargeStringArray, np.ndarray]:
+def _cut(
+    texts: pa.LargeStringArray, at_punctuation: bool
+) -> tuple[pa.LargeStringArray, np.ndarray]:
     """The words, on the texts' own memory; and the number of each text's first, and of all."""
     _, offsets, content = texts.buffers()
     starts = np.frombuffer(offsets, np.int64, len(texts) + 1)
     raw = np.frombuffer(content, np.uint8, starts[-1])
     spaces = np.flatnonzero(raw[1:-1] == ord(" ")) + 1
     is_cut = np.zeros(len(raw) + 1, bool)
+    if at_punctuation:
+        kinds = _KINDS[raw]
+        is_cut[1:-1] = kinds[:-1] + kinds[1:] == _LETTER + _PUNCTUATION
     is_cut[spaces] = ~(_MAY_CLOSE_A_SPACE[raw[spaces - 1]] | _MAY_OPEN_A_SPACE[raw[spaces + 1]])
     is_cut[starts] = True
     cuts = np.flatnonzero(is_cut)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ USES_ONEDNN = torch.backends.mkldnn.is_available() and (
     torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
 LEAST_ONEDNN_PRODUCTS = 1 << 24  # It makes a kernel for each new shape, which fewer do not repay.
+_BLOCK_ROWS = 1024  # of a wide layer's factors, whose copies then stay in the cache
 _LEVELS = 1 << 16  # of a dropout's rate
 
 
@@ -44,9 +46,13 @@ def product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) 
 
 def weight_gradient(errors: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
     """errors.T @ inputs. oneDNN must copy its first factor, so that is the narrower one."""
-    if errors.shape[1] > inputs.shape[1] and _suits_onednn(inputs.T, errors.T):
-        return product(inputs.T, errors.T).T.contiguous()
-    return product(errors.T, inputs.T)
+    if not _suits_onednn(inputs.T, errors.T):
+        return errors.T @ inputs
+    narrow, wide = sorted((errors, inputs), key=lambda factor: factor.shape[1])
+    rows = _BLOCK_ROWS if narrow.shape[1] >= _BLOCK_ROWS / 2 else len(narrow)
+    blocks = zip(narrow.split(rows), wide.split(rows), strict=True)
+    total = reduce(torch.Tensor.add_, (product(one.T, other.T) for one, other in blocks))
+    return total if narrow is errors else total.T.contiguous()
 
 
 class DropoutMasks:

@@ -4,7 +4,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -21,12 +21,20 @@ from pipelines.tally import Tally
 
 _TRIAL_EXAMPLES = 16
 
+Collate = TypeVar("Collate")
+
 Examples: TypeAlias = pa.RecordBatch
 """A row for each example, with whatever columns the recipe needs, and `length`.
 
 `length` is the number of tokens that the model will see, on all its sides. It is all that the
 order, the feed and the loop know of an example.
 """
+
+
+def by_example(collate: Collate) -> Collate:
+    """Marks a `collate` in which no example affects another. It may get several steps at once."""
+    vars(collate)["by_example"] = True
+    return collate
 
 
 class TaskOptions(Section):

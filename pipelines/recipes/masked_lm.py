@@ -11,7 +11,7 @@ from pipelines.draws import Draws
 from pipelines.masking import Masking
 from pipelines.overflow import Overflow, draw_windows, fit, window_columns
 from pipelines.ragged import Ragged
-from pipelines.recipes import Examples, Recipe, TaskOptions
+from pipelines.recipes import Examples, Recipe, TaskOptions, by_example
 from pipelines.section import bad_key
 from pipelines.sources.records import Records
 from pipelines.tally import Tally
@@ -100,6 +100,7 @@ class MaskedLMRecipe(Recipe):
         examples = pa.record_batch({"length": framed.lengths, "input_ids": framed.to_arrow()})
         return examples, np.bincount(ids.rows[ids.values == mask], minlength=len(ids)).tolist()
 
+    @by_example
     def collate(self, examples: Examples, draws: Draws) -> Examples:
         whole_word = self.options.whole_word
         examples = draw_windows(examples, draws, ["input_ids", *["word_starts"] * whole_word])

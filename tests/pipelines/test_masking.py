@@ -22,6 +22,12 @@ def test_each_example_has_its_share_of_targets_rounded_at_random(tokenizer):
     np.testing.assert_allclose(by_place, [0, *[0.15] * 10, 0], atol=0.02)
 
 
+def test_of_equal_lots_the_earlier_wins(tokenizer, monkeypatch):
+    monkeypatch.setattr(Draws, "per_token", lambda _, __, rows, positions: positions % 2 / 2)
+    _, _, labels = mask(recipe(tokenizer, mask_prob=0.25), ["the " * 8, "the " * 12])
+    assert labels.positions[labels.values != -100].tolist() == [2, 4, 2, 4, 6]
+
+
 def test_targets_are_masked_swapped_and_kept_as_80_10_10(tokenizer, prose):
     original, inputs, labels = (r.values for r in mask(recipe(tokenizer), prose * 3))
     target = labels != -100

@@ -5,7 +5,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from pipelines.feed import Feed, checksum, micro_batches
+from pipelines.feed import Feed, checksum, deal, micro_batches
 from pipelines.order import Order
 from tests.support import corpus_of, recipe
 
@@ -65,6 +65,15 @@ def test_a_batch_is_a_function_of_the_seed_and_the_step(corpus, tokenizer):
     far = batch(1, 10**12)
     assert batch(2, 10**12) != far != batch(1, 3)
     assert batch(1, 10**12) == far
+
+
+@pytest.mark.parametrize("seed", [1, None])
+@pytest.mark.parametrize(("size", "unit"), [(200, "tokens"), (7, "examples"), (9000, "tokens")])
+def test_steps_that_are_collated_together_are_as_each_is_alone(corpus, tokenizer, size, unit, seed):
+    order = Order(corpus, size, unit, seed, window_tokens=1500)
+    feed = Feed(order, recipe(tokenizer), range(1, order.steps_in(2.5 if seed else 1) + 1))
+    for batch in feed.local():
+        assert [batch.examples] == deal(feed.global_batch(batch.step), 1)
 
 
 def test_batches_are_those_of_every_release(corpus, tokenizer):

@@ -19,7 +19,23 @@ SPACES = [chr(code) for code in range(0x3001) if chr(code).isspace()]
 PARTS = [
     *[" "] * 12,
     *["  ", "   ", "\n\n", *SPACES, "\u180e", "\u200b", "\ufeff", "\ufffd", "\x00", "\x07"],
-    *["the", "of", "a", "New", "York", "'s", "'", "12", "...", "##", "|||ID|||", "<mask>", "[SEP]"],
+    *[
+        "the",
+        "of",
+        "a",
+        "New",
+        "York",
+        "'s",
+        "'",
+        "12",
+        "...",
+        "_",
+        "<",
+        "\u0338",
+        "|||ID|||",
+        "<mask>",
+        "[SEP]",
+    ],
     *["\u0301", "e\u0301", "¨", "à", "ΟΔΟΣ", "İ", "да", "東", "한", "\u1100", "🙂", "x" * 101],
 ]
 TEXTS = st.lists(
@@ -44,15 +60,20 @@ EXACT = {
     "bert": lambda: open_tokenizer(hub("google-bert/bert-base-uncased")).backend_tokenizer,
     "roberta": lambda: open_tokenizer(hub("FacebookAI/roberta-base")).backend_tokenizer,
     "wordpiece": lambda: trained("wordpiece", "|||ID|||"),
+    "bpe": lambda: trained("bpe", "  ", normalizer=normalizers.NFC()),
     "words": lambda: trained(
         "wordpiece", pre_tokenizer=pre_tokenizers.WhitespaceSplit(), normalizer=normalizers.NFC()
     ),
     "as modernbert's": lambda: trained(
-        "bpe", "  ", "   ", AddedToken("|||ID|||", lstrip=True), normalizer=normalizers.NFC()
+        "bpe",
+        "  ",
+        "   ",
+        "mask",
+        AddedToken("|||ID|||", lstrip=True),
+        normalizer=normalizers.NFC(),
     ),
     "with a first space": lambda: trained(
         "bpe",
-        "|||ID|||",
         pre_tokenizer=pre_tokenizers.ByteLevel(add_prefix_space=True),
         normalizer=normalizers.Lowercase(),
     ),
@@ -72,6 +93,7 @@ def stock_ids(backend, texts):
 @pytest.mark.parametrize("make", EXACT.values(), ids=EXACT)
 def test_the_short_cut_gives_the_stock_ids_for_any_text(make):
     backend = make()
+    backend.encode_special_tokens = True
     assert reads_words_alone(json.loads(backend.to_str()))
     memo = WordMemo(backend)
 

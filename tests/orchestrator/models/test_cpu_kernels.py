@@ -43,6 +43,16 @@ def test_a_linear_layer_has_the_values_and_gradients_of_torch_s(outputs, is_gpt2
     torch.testing.assert_close(ours, run(), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("widths", [(512, 600), (600, 512)])
+def test_a_wide_weight_s_gradient_adds_up_over_its_blocks(widths, monkeypatch):
+    use_onednn(monkeypatch)
+    errors, inputs = (torch.randn(2100, width) for width in widths)
+    with Counting() as counting:
+        gradient = cpu_kernels.weight_gradient(errors, inputs)
+    assert counting.products == 3
+    torch.testing.assert_close(gradient, errors.T @ inputs, rtol=1e-4, atol=1e-3)
+
+
 def test_training_through_onednn_agrees_with_torch_s_own_products(job, causal, monkeypatch):
     config = {"n_embd": 32, "n_layer": 2, "n_head": 2}
     jobs = [job, causal | {"model": {"architecture": "gpt2", "config": config}}]
