@@ -38,8 +38,9 @@ def backward(loss: torch.Tensor) -> None:
 
 
 def product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """a @ b.T + bias, with no gradient."""
-    if _suits_onednn(a, b):
+    """a @ b.T + bias"""
+    needs_gradient = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
+    if _suits_onednn(a, b) and not needs_gradient:
         return torch.ops.mkldnn._linear_pointwise(a, b, bias, "none", [], "")
     return functional.linear(a, b, bias)
 

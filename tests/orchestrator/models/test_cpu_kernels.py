@@ -43,6 +43,19 @@ def test_a_linear_layer_has_the_values_and_gradients_of_torch_s(outputs, is_gpt2
     torch.testing.assert_close(ours, run(), rtol=1e-4, atol=1e-4)
 
 
+def test_a_task_may_take_the_gradient_of_a_gradient(monkeypatch):
+    use_onednn(monkeypatch)
+    tensors = [torch.randn(shape, requires_grad=True) for shape in ((9, 5), (7, 5))]
+
+    def run():
+        first = torch.autograd.grad(linear(*tensors).sin().sum(), tensors, create_graph=True)
+        return torch.autograd.grad(sum(one.square().sum() for one in first), tensors)
+
+    with CpuKernels():
+        ours = run()
+    torch.testing.assert_close(ours, run(), rtol=1e-4, atol=1e-3)
+
+
 @pytest.mark.parametrize("widths", [(512, 600), (600, 512)])
 def test_a_wide_weight_s_gradient_adds_up_over_its_blocks(widths, monkeypatch):
     use_onednn(monkeypatch)
