@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that --help answers at once."""
 
+import gc
 import json
 import signal
 import sys
@@ -140,6 +141,7 @@ def ui(
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # By default, collecting takes a fifth of the time of the imports.
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
