@@ -65,9 +65,9 @@ def on_ray(job: dict[str, Any]) -> Outcome:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path, help="the folder with train.txt and valid.txt")
-    parser.add_argument("--peer-rates", type=float, nargs="+", default=[1e-3, 3e-3, 1e-2])
+    parser.add_argument("--peer-rates", type=float, nargs="+", default=[5e-4, 1e-3, 2e-3, 3e-3])
     parser.add_argument("--rates", type=float, nargs="+", default=[3e-3, 6e-3, 1.2e-2])
-    parser.add_argument("--lengths", type=int, nargs="+", default=[90, 130, 190, 280, 420])
+    parser.add_argument("--lengths", type=int, nargs="+", default=[45, 65, 90, 130, 190, 280])
     options = parser.parse_args()
 
     def row(name: str, steps: int, lr: float, outcome: Outcome) -> Outcome:
