@@ -20,7 +20,7 @@ import torch
 from benchmarks.cases import Case, cases, useful_operations
 from benchmarks.peer import Peer
 from benchmarks.product import feed_of, inputs_of, steps_here, steps_on_ray, total
-from benchmarks.turns import apart, print_header, print_row, ratios, spread
+from benchmarks.turns import apart, existing, positive, print_header, print_row, ratios, spread
 from orchestrator.models.cpu_kernels import product
 from orchestrator.training.learner import has_bf16
 from orchestrator.training.ranks import Ranks
@@ -85,7 +85,8 @@ def report(results: dict[str, Rounds]) -> None:
         over = (ratios(rounds["samestep"], rounds[s]) if s in rounds else [] for s in SET_UPS)
         share = ""
         if "useful" in rounds:
-            peak = max(rounds["peak"])
+            alike = (other for key, other in results.items() if key.split()[-1] == name.split()[-1])
+            peak = max(figure for other in alike for figure in other.get("peak", ()))
             share = f"{statistics.median(rounds['useful']) / peak:.0%} of {peak / 1e9:,.0f} GFLOP/s"
         cells = (spread(values, ".2f") if values else "" for values in over)
         print_row(name, *cells, share, f"{max(rounds['waited']):.2%}")
@@ -115,9 +116,11 @@ def draw(results: dict[str, Rounds], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("data", type=Path, help="the folder that holds wikitext2/ and multi30k/")
+    parser.add_argument(
+        "data", type=existing, help="the folder that holds wikitext2/ and multi30k/"
+    )
     parser.add_argument("cases", nargs="*", help="such as bert-128x2 or modernbert-base:bf16")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=positive, default=3)
     parser.add_argument("--tokenizer", default="google-bert/bert-base-uncased", help="of encoders")
     parser.add_argument("--without-ray", action="store_true", help="feed it in its own process")
     parser.add_argument("--compile", action="store_true", help="set Samestep's train.compile")
@@ -125,11 +128,17 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="a file for every round's figures")
     options = parser.parse_intermixed_args()
 
-    known, results = cases(options.data.absolute(), options.tokenizer), {}
+    known, results = cases(options.data, options.tokenizer), {}
     in_bf16 = [f"{name}:bf16" for name in _BERTS if has_bf16(Ranks.current().device)]
     chosen = [given.partition(":")[::2] for given in options.cases or _BERTS + in_bf16 + _OTHERS]
     if unknown := {name for name, _ in chosen} - known.keys():
         parser.error(f"there is no case {min(unknown)}. Choose from {', '.join(known)}.")
+    if unknown := {precision for _, precision in chosen} - {"", "fp32", "bf16"}:
+        parser.error(f"there is no precision {min(unknown)}. Choose fp32 or bf16.")
+    for name, _ in chosen:
+        source = known[name].job["data"]["train"]
+        if not Path(file := source if isinstance(source, str) else source["source"]).exists():
+            parser.error(f"{name} needs {file}. docs/performance.md says how to get the data.")
     with tempfile.TemporaryDirectory() as output:
         for name, precision in chosen:
             case, precision = known[name], precision or "fp32"

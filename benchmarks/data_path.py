@@ -22,7 +22,7 @@ import pyarrow as pa
 import transformers
 
 from benchmarks.product import feed_of, inputs_of
-from benchmarks.turns import apart, print_header, print_row, ratios, spread
+from benchmarks.turns import apart, existing, positive, print_header, print_row, ratios, spread
 from orchestrator.cluster import Cluster
 from orchestrator.local_ray import usable_cpus
 from orchestrator.terminal import Terminal
@@ -112,9 +112,11 @@ def feed_speeds(text: Path, tokenizer: str, output: Path) -> tuple[float, float]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("files", type=Path, nargs="+", help="text; the first is also what is fed")
+    parser.add_argument(
+        "files", type=existing, nargs="+", help="text; the first is also what is fed"
+    )
     parser.add_argument("--megabytes", type=int, default=200)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=positive, default=3)
     parser.add_argument("--tokenizer", default="google-bert/bert-base-uncased")
     options = parser.parse_args()
 
@@ -130,7 +132,7 @@ def main() -> None:
             if ids != stock_ids:
                 raise SystemExit("The ids differ.")
             tokenizing.append((size / ours, size / theirs))
-            feeding.append(np.divide(apart(feed_speeds, options.files[0].absolute(), *rest), 1e6))
+            feeding.append(np.divide(apart(feed_speeds, options.files[0], *rest), 1e6))
 
     print_header("", "Samestep", "stock", "ratio")
     for name, rounds in (

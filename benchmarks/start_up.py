@@ -11,9 +11,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
-from benchmarks.turns import print_header, print_row, ratios, spread
+from benchmarks.turns import existing, positive, print_header, print_row, ratios, spread
 from orchestrator.local_ray import local_ray
 
 _FIRST_STEP = "Step 1/"
@@ -58,8 +57,8 @@ def seconds_to_first_step(*arguments: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("text", type=Path, help="WikiText-2's train.txt")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("text", type=existing, help="WikiText-2's train.txt")
+    parser.add_argument("--rounds", type=positive, default=3)
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:

@@ -19,7 +19,7 @@ import orchestrator
 from benchmarks.cases import JOBS
 from benchmarks.peer import Peer
 from benchmarks.product import inputs_of, total, train_here
-from benchmarks.turns import apart, print_header, print_row
+from benchmarks.turns import apart, existing, print_header, print_row
 from orchestrator.inputs import Inputs, evaluation_feed
 from orchestrator.job_file import read_job
 from orchestrator.models.masked import MaskedLanguageModel
@@ -64,7 +64,7 @@ def on_ray(job: dict[str, Any]) -> Outcome:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("data", type=Path, help="the folder with train.txt and valid.txt")
+    parser.add_argument("data", type=existing, help="the folder with train.txt and valid.txt")
     parser.add_argument("--peer-rates", type=float, nargs="+", default=[5e-4, 1e-3, 2e-3, 3e-3])
     parser.add_argument("--rates", type=float, nargs="+", default=[3e-3, 6e-3, 1.2e-2])
     parser.add_argument("--lengths", type=int, nargs="+", default=[45, 65, 90, 130, 190, 280])

@@ -2,8 +2,10 @@
 
 import multiprocessing
 import statistics
+from argparse import ArgumentTypeError
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVar
 
 from orchestrator.local_ray import environment
@@ -17,6 +19,22 @@ def apart(function: Callable[..., Result], *arguments: Any) -> Result:
     spawn = multiprocessing.get_context("spawn")
     with environment(**ENVIRONMENT), ProcessPoolExecutor(1, spawn) as process:
         return process.submit(function, *arguments).result()
+
+
+def existing(given: str) -> Path:
+    """A type of argument."""
+    if not (path := Path(given).absolute()).exists():
+        raise ArgumentTypeError(
+            f"{given} does not exist. docs/performance.md says how to get the data."
+        )
+    return path
+
+
+def positive(given: str) -> int:
+    """A type of argument."""
+    if int(given) < 1:
+        raise ArgumentTypeError("it must be 1 or more.")
+    return int(given)
 
 
 def spread(values: Sequence[float], style: str = ",.0f") -> str:

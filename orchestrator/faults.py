@@ -63,6 +63,11 @@ def foreseen(error: BaseException) -> JobError | None:
         )
     if re.search("NCCL built in|not compiled with CUDA", str(error)):
         return JobError("The cluster has GPUs, but its torch lacks CUDA. Install a build with it.")
+    if type(error).__module__ in ("torch._dynamo.exc", "torch._inductor.exc"):
+        return JobError(
+            f"train.compile: torch could not compile the model: {one_line(error)}. Set it to "
+            "false, and the same command goes on."
+        )
     if isinstance(error, OSError) and error.errno in (*_NO_ROOM, *_LASTING):
         fix = "Make room" if error.errno in _NO_ROOM else "Let every node write there"
         return JobError(f"{one_line(error)}. {fix}, and the same command goes on.")

@@ -119,6 +119,8 @@ def _problem(error: ErrorDetails) -> str:
             return str(error["ctx"]["error"])
         case "missing":
             return "this key is missing. Add it."
+        case "bool_parsing" | "bool_type":
+            return f"it must be true or false, or be left out, not {given}."
         case "model_type" | "dict_type":
             return f"expected keys and values, as in {{key: value}}, not {given}."
         case _:

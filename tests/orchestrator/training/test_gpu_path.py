@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from orchestrator.training.compiling import compile_layers, compiles
 from orchestrator.training.ranks import Ranks
+from tests.end_to_end.processes import SAMESTEP, Command, write_job
 from tests.orchestrator.models.dense_attention import flash_on_the_cpu
 from tests.orchestrator.training.learning import assert_agree, set_up, train
 
@@ -134,3 +135,13 @@ def test_the_host_waits_for_a_gpu_once_a_step(jobs, architecture, recwarn):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert sum("called a synchronizing" in str(warning.message) for warning in recwarn) == 1
+
+
+def test_a_missing_compiler_gets_a_message_that_names_the_key(job, tmp_path):
+    job["train"]["compile"] = True
+    command = [*SAMESTEP, "run", write_job(job, tmp_path)]
+    unusable = {"CXX": str(tmp_path / "none"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    with Command(command, tmp_path, **unusable) as run:
+        run.finish(1)
+    assert "train.compile: torch could not compile the model" in run.stderr
+    assert "Traceback" not in run.stderr
