@@ -28,12 +28,16 @@ def feed_of(inputs: Inputs) -> Feed:
     return training_feed(inputs.task, inputs.corpus("train", map, Terminal()), steps)
 
 
-def steps_on_ray(job: dict[str, Any]) -> list[Step]:
-    """Ray starts and ends with it, so that none of its processes is there in another's turn."""
+def train_on_ray(job: dict[str, Any]) -> tuple[dict[str, Any], list[Step]]:
+    """The summary, and the steps. No process of Ray's stays for another's turn."""
     job = job | {"name": uuid.uuid4().hex}
-    orchestrator.run(job)
+    summary = orchestrator.run(job)
     rows = RunFolder(load_job(job).folder).journal.new_rows()
-    return [row["train"] for row in rows if "train" in row]
+    return summary, [row["train"] for row in rows if "train" in row]
+
+
+def steps_on_ray(job: dict[str, Any]) -> list[Step]:
+    return train_on_ray(job)[1]
 
 
 def steps_here(job: dict[str, Any]) -> list[Step]:

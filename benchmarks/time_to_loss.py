@@ -10,20 +10,17 @@ loss is then timed on Ray, as is the same BERT, which shows how much of the gain
 import argparse
 import tempfile
 from itertools import chain, count, islice
-from pathlib import Path
 from typing import Any
 
 import torch
 
-import orchestrator
 from benchmarks.cases import JOBS
 from benchmarks.peer import Peer
-from benchmarks.product import inputs_of, total, train_here
+from benchmarks.product import inputs_of, total, train_here, train_on_ray
 from benchmarks.turns import apart, existing, print_header, print_row
 from orchestrator.inputs import Inputs, evaluation_feed
 from orchestrator.job_file import read_job
 from orchestrator.models.masked import MaskedLanguageModel
-from orchestrator.run_folder import RunFolder
 from orchestrator.terminal import Terminal
 from orchestrator.training.evaluation import evaluate
 from orchestrator.training.ranks import Ranks
@@ -57,9 +54,8 @@ def without_ray(job: dict[str, Any]) -> Outcome:
 
 
 def on_ray(job: dict[str, Any]) -> Outcome:
-    loss = orchestrator.run(job)["metrics"]["valid/loss"]
-    rows = RunFolder(Path(job["output"], job["name"])).journal.new_rows()
-    return loss, total([row["train"] for row in rows if "train" in row], "seconds")
+    summary, steps = train_on_ray(job)
+    return summary["metrics"]["valid/loss"], total(steps, "seconds")
 
 
 def main() -> None:
@@ -84,7 +80,7 @@ def main() -> None:
 
         def bert(lr: float) -> dict[str, Any]:
             changes = {"model.architecture": "bert", "model.config.intermediate_size": 512}
-            changes |= {"train.schedule": "linear", "train.betas": [0.9, 0.999], "name": "bert"}
+            changes |= {"train.schedule": "linear", "train.betas": [0.9, 0.999]}
             return job(PEER_STEPS, lr, PEER_WARM_UP, **changes, **{"train.weight_decay": 0})
 
         print_header("", "steps", "learning rate", "validation loss", "seconds")

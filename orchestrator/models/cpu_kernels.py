@@ -129,6 +129,6 @@ def _suits_onednn(a: torch.Tensor, b: torch.Tensor) -> bool:
         and a.ndim >= b.ndim == 2
         and a.dtype == b.dtype == torch.float32
         and a.numel() * len(b) >= LEAST_ONEDNN_PRODUCTS
-        and (b.is_contiguous() or b.T.is_contiguous())  # Any other layout is a hundredfold slower.
+        and (b.is_contiguous() or b.T.is_contiguous())  # as its quick kernels expect
         and not torch.is_autocast_enabled("cpu")
     )

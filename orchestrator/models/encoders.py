@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -42,15 +43,16 @@ class Encoder(Driver, ABC):
 
     def hidden(self, ids: Ragged, places: np.ndarray, types: np.ndarray | None) -> torch.Tensor:
         """The last layer's states [places, width] at some flat places, which ascend."""
-        chosen, narrows = self.tensor(places), self._is_narrow and len(places) > 0
-        wanted = Wanted(chosen, self.packing(np.searchsorted(places, ids.offsets)))
-        states = self.stock.base_model(
+        run = partial(
+            self.stock.base_model,
             **self.inputs(ids.values[None], None if types is None else types[None]),
             position_ids=self.tensor(ids.positions + first_position(self.stock))[None],
             examples=self.packing(ids.offsets),
-            **({"wanted": wanted} if narrows else {}),
-        )[0].squeeze(0)
-        return states if narrows else states.index_select(0, chosen)
+        )
+        if not (self._is_narrow and len(places)):
+            return run()[0].squeeze(0).index_select(0, self.tensor(places))
+        among_examples = self.packing(np.searchsorted(places, ids.offsets))
+        return run(wanted=Wanted(self.tensor(places), among_examples))[0].squeeze(0)
 
     def padded(
         self, ids: Ragged, types: np.ndarray | None

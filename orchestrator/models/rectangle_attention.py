@@ -80,7 +80,7 @@ def _by_torch(
 
 
 class _WithDropout(torch.autograd.Function):
-    """torch's CPU kernel has no dropout, and what stands in for it takes five times as long."""
+    """torch's CPU kernel has no dropout, and its fallback draws the masks slowly."""
 
     @staticmethod
     def forward(
