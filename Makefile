@@ -3,7 +3,7 @@ BIN := .venv/bin
 DATA ?= data
 INSTALLED := .venv/.installed
 
-.PHONY: install quickstart test test-slow bench gpu lint
+.PHONY: install quickstart test test-slow bench gpu reference lint
 
 install: $(INSTALLED)
 
@@ -35,6 +35,9 @@ gpu:
 	@if $(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
 	  $(PYTHON) -m benchmarks.against_trainer $(DATA) modernbert-base:bf16 --without-ray --compile $(OPTIONS); \
 	else echo "There is no GPU, so the step benchmark is skipped."; fi
+
+reference: $(INSTALLED)
+	$(BIN)/python -m orchestrator.reference
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

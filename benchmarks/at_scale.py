@@ -23,7 +23,7 @@ from orchestrator.inputs import Inputs
 from orchestrator.job_file import load_job
 from orchestrator.local_ray import local_ray
 from orchestrator.terminal import Terminal
-from pipelines.cache import BLOCK_TOKENS, Corpus, write_manifest
+from pipelines.cache import BLOCK_TOKENS, Corpus, Part, write_manifest
 from pipelines.feed import Feed
 from pipelines.order import Order
 from pipelines.recipes import Recipe
@@ -46,12 +46,16 @@ def simulated(text: Path, folder: str, max_length: int) -> tuple[Corpus, Recipe]
     real = inputs.corpus("train", map, terminal)
     full = np.flatnonzero(real.sizes("tokens") >= BLOCK_TOKENS)
     blocks = real.blocks.take(np.resize(full, TOKENS // BLOCK_TOKENS)).to_batches()[0]
-    write_manifest(corpus := Corpus(real.cache, f"simulated-{max_length}"), blocks, Tally())
+    write_manifest(
+        corpus := Corpus(real.cache, f"simulated-{max_length}"),
+        blocks,
+        [Part("", len(blocks), Tally())],
+    )
     return corpus, inputs.recipe("train")
 
 
 def whole_feed(corpus: Corpus, recipe: Recipe) -> Feed:
-    order = Order(corpus, STEP_TOKENS, "tokens", seed=1)
+    order = Order.of(corpus, STEP_TOKENS, "tokens", seed=1)
     return Feed(order, recipe, range(1, order.steps_in(1) + 1), RANKS).after(0)
 
 
@@ -76,8 +80,8 @@ def feed_figures(corpus: Corpus, recipe: Recipe) -> dict[str, float]:
     feed, process = whole_feed(corpus, recipe), psutil.Process()
     far = feed.steps[-100]
     figures = {
-        "a far step's examples, cold, s": timed(lambda: feed.order.select(far)),
-        "the next step's, s": timed(lambda: feed.order.select(far + 1)),
+        "a far step's examples, cold, s": timed(lambda: feed.order.select(range(far, far + 1))),
+        "the next step's, s": timed(lambda: feed.order.select(range(far + 1, far + 2))),
     }
     task, read, used = feed.tasks[1234], process.io_counters().read_chars, time.process_time()
     sent = sum(share.nbytes for index in task for share in feed.stretch(index))
@@ -98,7 +102,7 @@ def ray_figures(corpus: Corpus, recipe: Recipe) -> dict[str, float]:
     with local_ray():
         planning = timed(lambda: feed_dataset(whole_feed(corpus, recipe), 0, print))
         small = Feed(
-            Order(corpus, 1, "examples", 1, BLOCK_TOKENS), recipe, range(1, 2), _RAY_BLOCKS
+            Order.of(corpus, 1, "examples", 1, BLOCK_TOKENS), recipe, range(1, 2), _RAY_BLOCKS
         )
         blocks = feed_dataset(small, 0, print).iter_internal_ref_bundles()
         next(blocks)

@@ -24,6 +24,7 @@ import transformers
 from benchmarks.product import feed_of, inputs_of
 from benchmarks.turns import apart, existing, positive, print_header, print_row, ratios, spread
 from orchestrator.cluster import Cluster
+from orchestrator.connection import Connection
 from orchestrator.local_ray import usable_cpus
 from orchestrator.terminal import Terminal
 
@@ -66,7 +67,8 @@ def _checksum(ids: pa.ChunkedArray) -> int:
 def tokenize_ours(text: Path, tokenizer: str, output: Path) -> tuple[float, int]:
     """Seconds from the file to the cache, once Ray Data has run a task; and the ids' checksum."""
     inputs, terminal = inputs_of(_job(text, tokenizer, output, _UNCUT)), Terminal()
-    with Cluster(inputs.job, {}, terminal, trains=False) as cluster:
+    with Connection(inputs.job.cache, terminal) as ray:
+        cluster = Cluster(inputs.job, {}, ray, terminal, trains=False)
         list(cluster.map(time.sleep, [2] * usable_cpus()))
         started = time.perf_counter()
         corpus = inputs.corpus("train", cluster.map, terminal)
@@ -103,7 +105,8 @@ def feed_speeds(text: Path, tokenizer: str, output: Path) -> tuple[float, float]
 
     torch.set_num_threads(1)
     collate = transformers.DataCollatorForLanguageModeling(inputs.task.tokenizer)
-    steps = [feed.order.select(step)[0].select(["input_ids"]).to_pylist() for step in feed.steps]
+    taken = (feed.order.select(range(step, step + 1)).examples for step in feed.steps)
+    steps = [examples.select(["input_ids"]).to_pylist() for examples in taken]
     started = time.process_time()
     for examples in steps:
         collate(examples)

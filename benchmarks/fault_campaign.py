@@ -183,6 +183,7 @@ def outcome(folder: Path) -> dict[str, Any]:
             (key, point.step, None if key.startswith("perf/") else point.value)
             for one in tracked
             for key in one.data.metrics
+            if not key.startswith(("system/", "prepare/", "perf/restarts"))
             for point in client.get_metric_history(one.info.run_id, key)
         ),
         "leftovers": [path.name for path in run.path.glob("**/*.partial")],

@@ -2,20 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from os import PathLike
+from pathlib import Path
 from typing import Any
+
+SCHEMA = Path(__file__).with_name("job.schema.json")
 
 
 def run(
     job: str | PathLike[str] | Mapping[str, Any],
     overrides: Sequence[str] | Mapping[str, Any] = (),
 ) -> dict[str, Any]:
-    """Runs or resumes a job, given as a YAML file or a mapping, and returns its summary.
+    """Runs or resumes a job or a study, given as a YAML file or a mapping. Returns its summary.
 
     Overrides are `["train.steps=10"]` or `{"train.steps": 10}`. A mistake in the job or its data
     raises `pipelines.errors.InputError`.
     """
     # Imported late, because every command and every Ray worker imports this package.
     from orchestrator.job import run_job
-    from orchestrator.job_file import load_job
+    from orchestrator.study.runner import run_study
+    from orchestrator.study.spec import Study, load
 
-    return run_job(load_job(job, overrides))
+    loaded = load(job, overrides)
+    return run_study(loaded) if isinstance(loaded, Study) else run_job(loaded)

@@ -2,14 +2,18 @@
 
 import gc
 import json
+import shlex
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from orchestrator.terminal import Terminal, printable, quiet_libraries
+import orchestrator
+from orchestrator import SCHEMA
+from orchestrator.terminal import Terminal, quiet_libraries
 from pipelines.errors import JobError
 
 app = typer.Typer(
@@ -35,11 +39,11 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 @app.command()
 def run(job: JobFile, overrides: Overrides = None) -> None:
     """Prepare, train, evaluate and export; or resume."""
-    spec = _load(job, overrides)
-    from orchestrator.job import run_job
-
-    # Indented, it would push the run's last messages off a terminal's screen.
-    print(json.dumps(run_job(spec), indent=None if sys.stdout.isatty() else 2))
+    summary = orchestrator.run(job, overrides or ())
+    if not sys.stdout.isatty():
+        print(json.dumps(summary, indent=2))
+    elif "runs" not in summary:  # A study has ended with its table.
+        print(json.dumps(summary))  # Indented, it would push the last messages off the screen.
 
 
 @app.command()
@@ -64,8 +68,10 @@ def check(job: JobFile, overrides: Overrides = None, as_json: AsJson = False) ->
     """Validate the spec and a sample of the data, without Ray."""
     spec = _load(job, overrides)
     from orchestrator.job import check_job
+    from orchestrator.printing import print_statistics
+    from orchestrator.study.rehearsal import check_study
 
-    _print_statistics(check_job(spec), as_json)
+    print_statistics(spec, _either(spec, check_job, check_study), as_json)
     Terminal().say(f"{job} is valid. The figures are of a sample of up to 2 MiB of each data set.")
 
 
@@ -74,30 +80,54 @@ def prepare(job: JobFile, overrides: Overrides = None, as_json: AsJson = False) 
     """Build the token cache and print the data's statistics."""
     spec = _load(job, overrides)
     from orchestrator.job import prepare_job
+    from orchestrator.printing import print_statistics
+    from orchestrator.study.runner import prepare_study
 
-    _print_statistics(prepare_job(spec), as_json)
+    print_statistics(spec, _either(spec, prepare_job, prepare_study), as_json)
 
 
 @app.command()
 def inspect(
     job: JobFile,
     overrides: Overrides = None,
-    step: Annotated[int, typer.Option(min=1, max=10**12, help="Counted from 1.")] = 1,
+    step: Annotated[
+        int | None, typer.Option(min=1, max=10**12, help="From 1. The default is the run's first.")
+    ] = None,
+    stage: Annotated[
+        str | None, typer.Option(help="Of a study: a stage, or a run such as sst2/seed=2.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show the exact global batch of a step."""
-    from orchestrator.inputs import Inputs, training_feed
+    spec = _load(job, overrides)
+    from orchestrator.inspection import inspect_step
 
-    inputs = Inputs.of(_load(job, overrides), terminal := Terminal())
-    feed = training_feed(inputs.task, inputs.corpus("train", map, terminal), range(step, step + 1))
-    batch = feed.global_batch(step)
-    examples = batch.drop_columns("length").to_pylist()
-    if as_json:
-        print(json.dumps({"examples": examples}))
-        return
-    print(f"Step {step}: {len(batch)} examples, {batch['length'].to_numpy().sum()} tokens")
-    for example in examples:
-        print("\n" + printable(inputs.task.show(example)))
+    inspect_step(spec, stage, step, as_json)
+
+
+@app.command()
+def init(
+    task: Annotated[
+        str, typer.Argument(help="masked_lm, classification, prompt, translation or causal_lm.")
+    ],
+    data: Annotated[
+        list[str], typer.Argument(help="The training data; for translation, it may be two files.")
+    ],
+    to: Annotated[
+        Path | None, typer.Option(help="The file to write. By default it is named after DATA.")
+    ] = None,
+) -> None:
+    """Write a commented job for a task and its data."""
+    from orchestrator.starter import write_starter
+
+    print(path := write_starter(task, data, to))
+    Terminal().say(f"Read it, and then: samestep run {shlex.quote(str(path))}")
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of job files, for an editor."""
+    print(SCHEMA.read_text("utf-8"), end="")
 
 
 @app.command()
@@ -156,17 +186,12 @@ def main() -> None:
 
 def _load(job: str, overrides: list[str] | None) -> Any:
     quiet_libraries()
-    from orchestrator.job_file import load_job
+    from orchestrator.study.spec import load
 
-    return load_job(job, overrides or ())
+    return load(job, overrides or ())
 
 
-def _print_statistics(data: dict[str, dict[str, float]], as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(data, indent=2))
-        return
-    width = max(16, *(len(split) + 2 for split in data))
-    print(" " * 14 + "".join(f"{split:>{width}}" for split in data))
-    for name in data["train"]:
-        style = ".3%" if name.endswith("rate") else ","
-        print(f"{name:14}" + "".join(f"{split[name]:>{width}{style}}" for split in data.values()))
+def _either(spec: Any, of_job: Callable[[Any], Any], of_study: Callable[[Any], Any]) -> Any:
+    from orchestrator.spec import Job
+
+    return (of_job if isinstance(spec, Job) else of_study)(spec)

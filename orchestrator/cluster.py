@@ -1,51 +1,48 @@
-"""Where a job's work runs: on a Ray that is started or joined at first need, or in this process."""
+"""Where a job's work runs: on Ray, or in this process."""
 
 from __future__ import annotations
 
-import logging
-import os
-import signal
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any
 
+from orchestrator.connection import Connection
 from orchestrator.faults import foreseen
 from orchestrator.ledger import Ledger
-from orchestrator.local_ray import environment, local_ray
-from orchestrator.signals import Stop, handled
+from orchestrator.signals import Stop
 from orchestrator.spec import Job
 from orchestrator.terminal import Terminal
 from orchestrator.training.loop import Assignment, train
 from orchestrator.training.ranks import Ranks
 from orchestrator.training.reports import Report
 from orchestrator.user_task import uninstalled_modules
-from pipelines.errors import InputError, one_line
 from pipelines.feed import Feed
-from pipelines.local_copies import Growing, growing
 from pipelines.places import Place
 
 if TYPE_CHECKING:
     from orchestrator.ray_train import WorkerGroup
     from orchestrator.supply import Supply
 
-_RAY_TRAIN = {
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
-}
-
 
 class Cluster(ExitStack):
-    """A context manager. On exit it ends whatever it started."""
+    """A context manager, within that of its connection."""
 
     def __init__(
-        self, job: Job, files: dict[str, Place], terminal: Terminal, *, trains: bool
+        self,
+        job: Job,
+        files: dict[str, Place],
+        connection: Connection,
+        terminal: Terminal,
+        *,
+        trains: bool,
     ) -> None:
         """`files` are, by the job's key, inputs that tokenizing reads."""
         super().__init__()
         self._job, self._files, self._terminal, self._trains = job, files, terminal, trains
+        self._connection, self.log = connection, connection.log
         self._supply: Supply | None = None
         self._group: WorkerGroup | None = None
 
@@ -64,6 +61,10 @@ class Cluster(ExitStack):
         if self._job.cluster.workers != 0:
             self._connect()
 
+    def take_share(self, runs: int) -> Fraction:
+        """Settles how much of the cluster the job takes while so many runs, itself too, want it."""
+        return Fraction(1) if self._job.cluster.workers == 0 else self._connect().take_share(runs)
+
     def train(
         self, assignment: Assignment, feeds: dict[str, Feed], ledger: Ledger, stop: Stop
     ) -> None:
@@ -77,7 +78,9 @@ class Cluster(ExitStack):
         pretrained = Path(self._job.model.pretrained or "")
         self._check_nodes({"model.pretrained": pretrained} if pretrained.is_absolute() else {})
         workers = supply.await_workers(stop.raise_if_asked)
-        self._group = group = WorkerGroup(assignment, feeds, workers, supply.for_each(workers))
+        self._group = group = WorkerGroup(
+            assignment, feeds, workers, supply.for_each(workers), supply.environment
+        )
 
         def pauses() -> bool:
             if stop and not group.has_begun:
@@ -101,13 +104,7 @@ class Cluster(ExitStack):
     def _connect(self) -> Supply:
         if self._supply:
             return self._supply
-        log = (self._job.folder if self._trains else self._job.cache) / "ray.log"
-        file = self.enter_context(growing(log))
-        self.callback(_store_if_possible, file)
-        self.enter_context(_output_to(file.path))
-        self.enter_context(environment(**_RAY_TRAIN))
-        with handled(signal.SIGTERM):  # which `ray.init` takes over
-            self.enter_context(_ray(self._terminal, log))
+        self._connection.open()
         self.callback(self._release)
         from ray import cloudpickle
 
@@ -137,11 +134,6 @@ class _DirectLink:
     wants_pause: Callable[[], bool]
 
 
-def _store_if_possible(log: Growing) -> None:
-    with suppress(OSError):  # which would hide why the job ended
-        log.store()
-
-
 def _train_here(assignment: Assignment, feeds: dict[str, Feed], link: Any) -> None:
     valid = {split: feed.local for split, feed in feeds.items() if split != "train"}
     alone = replace(Ranks.current(), rank=0, size=1)
@@ -151,50 +143,3 @@ def _train_here(assignment: Assignment, feeds: dict[str, Feed], link: Any) -> No
         if (known := foreseen(error)) and known is not error:
             raise known from None
         raise  # as it is, for a debugger
-
-
-@contextmanager
-def _ray(terminal: Terminal, log: Place) -> Iterator[None]:
-    import ray
-
-    address = os.environ.get("RAY_ADDRESS", "")  # `ray job submit` sets it
-    if ray.is_initialized():
-        yield
-    elif address in ("", "local"):
-        terminal.say(f"Starting Ray. Its log is {log}.")
-        with local_ray():
-            yield
-    elif "://" in address:
-        raise InputError(
-            f"RAY_ADDRESS is {address}, where Ray takes jobs. Use `ray job submit -- samestep run "
-            "...`, or unset it to run on this machine."
-        )
-    else:
-        terminal.say(f"Joining Ray at {address}. Its log is {log}.")
-        try:
-            ray.init(address=address)
-        except ConnectionError as error:
-            raise InputError(f"RAY_ADDRESS: {one_line(error)}. Unset it to run here.") from None
-        try:
-            yield
-        finally:
-            ray.shutdown()
-
-
-@contextmanager
-def _output_to(path: Path) -> Iterator[None]:
-    """Ray prints its workers' output, and its loggers hold the stream they saw at import."""
-
-    def move_loggers(old: TextIO, new: TextIO) -> None:
-        for name in ("ray", "ray.data", "ray.train"):
-            for handler in logging.getLogger(name).handlers:
-                if isinstance(handler, logging.StreamHandler) and handler.stream is old:
-                    handler.setStream(new)
-
-    with path.open("a", buffering=1, encoding="utf-8") as log:
-        move_loggers(sys.stderr, log)
-        try:
-            with redirect_stdout(log), redirect_stderr(log):
-                yield
-        finally:
-            move_loggers(log, sys.stderr)

@@ -14,6 +14,7 @@ class Curves:
     latest: dict[str, float] = field(default_factory=dict)
     _run: Counter[str] = field(default_factory=Counter)  # sums over all steps
     _recent: Counter[str] = field(default_factory=Counter)  # and since the last point
+    _sources: Counter[str] = field(default_factory=Counter)  # tokens, over all steps
     _last: Row = field(default_factory=dict)
 
     def add(self, row: Row) -> dict[str, float]:
@@ -27,12 +28,14 @@ class Curves:
             metrics = self._point()
         metrics |= row.get("metrics", {}) | row.get("baselines", {})
         self.latest |= metrics
-        return metrics | {f"best/{name}": score for name, score in row.get("best", {}).items()}
+        aside = ((kind, row.get(kind, {})) for kind in ("best", "system"))
+        return metrics | {f"{kind}/{name}": v for kind, some in aside for name, v in some.items()}
 
     def _add_step(self, result: Row) -> None:
         sums = {key: result[key] for key in ("targets", "tokens", "padding", "seconds", "waited")}
         sums |= {"steps": 1, "loss": (result["loss"] or 0) * result["targets"]}
         self._run.update(sums)
+        self._sources.update(result.get("sources", {}))
         self._recent.update(sums)
         self._last = result
 
@@ -43,6 +46,7 @@ class Curves:
             "train/lr": self._last["lr"],
             "train/grad_norm": self._last["grad_norm"],
             "train/tokens": run["tokens"],
+            **{f"train/tokens/{name}": tokens for name, tokens in self._sources.items()},
             "perf/tokens_per_second": run["tokens"] / run["seconds"],
             "perf/padding_share": run["padding"] / max(1, run["tokens"] + run["padding"]),
             "perf/data_wait_share": run["waited"] / run["seconds"],

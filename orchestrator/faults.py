@@ -48,7 +48,7 @@ def judge(error: BaseException) -> JobError:
     is_stores = isinstance(error, OSError) and not isinstance(error, _WRONG_PATH)
     if is_rays or is_stores or _OF_THE_DEVICE.search(described):
         return Fault(described)
-    return JobError(f"Training failed: {described}. The traceback is in the run's ray.log.")
+    return JobError(f"Training failed: {described}. The traceback is in ray.log.")
 
 
 def foreseen(error: BaseException) -> JobError | None:

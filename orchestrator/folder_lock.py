@@ -10,7 +10,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from pipelines.errors import InputError, JobError
-from pipelines.places import Place, S3Path
+from pipelines.places import Place
+from pipelines.remote import RemotePath
 from pipelines.storage import remove, write_text
 
 BEAT_SECONDS = 4.0
@@ -22,14 +23,14 @@ Confirm = Callable[[], None]
 
 
 def locked(folder: Place) -> AbstractContextManager[Confirm]:
-    return _lease(folder) if isinstance(folder, S3Path) else _file_lock(folder)
+    return _file_lock(folder) if isinstance(folder, Path) else _lease(folder)
 
 
 @contextmanager
 def _file_lock(folder: Path) -> Iterator[Confirm]:
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        lock = FileLock(folder / _NAME).acquire(blocking=False)
+        lock = FileLock(folder / _NAME, thread_local=False).acquire(blocking=False)
     except Timeout:
         raise _in_use(folder) from None
     with lock:
@@ -37,7 +38,7 @@ def _file_lock(folder: Path) -> Iterator[Confirm]:
 
 
 @contextmanager
-def _lease(folder: S3Path) -> Iterator[Confirm]:
+def _lease(folder: RemotePath) -> Iterator[Confirm]:
     """S3 has no locks. The holder keeps changing an object, so no two clocks need agree."""
     file, holder, released = folder / _NAME, uuid.uuid4().hex, threading.Event()
 

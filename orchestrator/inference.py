@@ -12,19 +12,20 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 
 from orchestrator.inputs import evaluation_feed, validation_sets
-from orchestrator.job_file import describe, given_place, parse_yaml
-from orchestrator.results import say_signatures
+from orchestrator.job_file import describe, given_place
+from orchestrator.results import say_malformed, say_signatures
 from orchestrator.run_folder import RunFolder
 from orchestrator.spec import Job, Model
+from orchestrator.study.folder import StudyFolder
 from orchestrator.tasks import Task, find_task
 from orchestrator.terminal import Terminal
 from orchestrator.tokenizer import open_tokenizer
 from orchestrator.training.evaluation import evaluate
 from orchestrator.training.ranks import Ranks
+from orchestrator.yaml_text import parse_yaml
 from pipelines.cache import Corpus, build
 from pipelines.dataset import Dataset
 from pipelines.errors import InputError
-from pipelines.sources.columns import Fields
 from pipelines.sources.source import AnySource, Source
 
 
@@ -44,8 +45,8 @@ def evaluate_run(
         sets = {}
         for split, dataset in datasets.items():
             corpus = Corpus.of(task.job.cache, dataset, recipe)
-            if not corpus.is_built():
-                corpus = build(Path(scratch), dataset, recipe)
+            corpus = build(corpus.cache if corpus.is_built() else Path(scratch), dataset, recipe)
+            say_malformed({split: corpus.statistics}, terminal)
             feed = evaluation_feed(task, corpus)
             sets[split] = partial(terminal.track, "Evaluating", feed.local(), len(feed.steps))
         metrics = evaluate(task, task.load(ranks.device), sets, ranks).metrics
@@ -55,12 +56,8 @@ def evaluate_run(
 
 @torch.no_grad()
 def predict(run: Path | str, data: str, task_file: Path | None = None) -> Iterator[dict[str, Any]]:
-    task, columns = _open_run(run, task_file, Terminal())
-
-    def unlabelled(source: Source) -> Fields:
-        fields = task.job.task.fields(source).items()
-        return {name: column for name, column in fields if name not in task.job.task.answers}
-
+    task, columns = _open_run(run, task_file, terminal := Terminal())
+    unlabelled = task.job.task.questions
     with tempfile.TemporaryDirectory() as scratch:
         if data == "-":
             data = f"{scratch}/standard input"
@@ -70,6 +67,8 @@ def predict(run: Path | str, data: str, task_file: Path | None = None) -> Iterat
             dataset = Dataset.of("INPUT", [_source("INPUT", data, task.job)], unlabelled, columns)
             model = task.load(Ranks.current().device).eval()
             for records in dataset.records():
+                for record in records.malformed:
+                    terminal.say(f"Taken as empty: {record}")
                 yield from task.predict(model, records)
         except InputError as error:
             raise InputError(str(error).replace(f"{scratch}/", "")) from None
@@ -81,6 +80,8 @@ def _open_run(
     """The task, with the run's model as its pretrained one; and the training data's columns."""
     folder = RunFolder(given_place(str(run)))
     if not (record := folder.record()):
+        if hint := StudyFolder(folder.path).hint():
+            raise InputError(f"{run} is not one run. {hint}")
         raise InputError(f"{run} is not a run. Give its folder, such as runs/NAME.")
     if not folder.has_model:
         raise InputError(f"{run} has no model yet. Finish it: samestep run {run}/job.yaml")

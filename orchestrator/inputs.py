@@ -1,24 +1,30 @@
 """From a spec to its data sets, tokenizer and task. None of this needs Ray."""
 
+import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
+
+import numpy as np
 
 from orchestrator.job_tokenizer import TokenizerWish, tokenizer_of
 from orchestrator.spec import Job, readable
 from orchestrator.tasks import Task, find_task
 from orchestrator.terminal import Terminal
 from orchestrator.tokenizer import require_exportable
+from orchestrator.training.evaluation import SAMPLE
 from orchestrator.user_task import code_digest
-from pipelines.cache import Corpus, Mapper, build, require_examples
+from pipelines.cache import Corpus, Mapper, prepare, require_examples
 from pipelines.dataset import Dataset, Share
+from pipelines.draws import Draws, mix
 from pipelines.errors import InputError
 from pipelines.feed import Feed
 from pipelines.order import Order
 from pipelines.places import Place
-from pipelines.recipes import Recipe
+from pipelines.recipes import Examples, Recipe
 from pipelines.sources.source import Source
 from pipelines.storage import content_digest, digest, write_text
 from pipelines.tally import Tally
@@ -34,6 +40,7 @@ class Inputs:
     datasets: dict[str, Dataset]  # "train", and perhaps "valid" or each "valid/NAME"
     task: Task
     trained_tokenizers: dict[str, str]  # by the job's key, the text of each tokenizer.json
+    work: Counter[str] = field(default_factory=Counter)  # that filling the cache has taken
 
     @classmethod
     def of(cls, job: Job, terminal: Terminal) -> Self:
@@ -71,6 +78,22 @@ class Inputs:
         sets = (data for data in self.datasets.values() if data.files[0].paths)
         return {data.name: data.files[0].path for data in sets}
 
+    @property
+    def preparation(self) -> dict[str, float]:
+        """The metrics of filling the cache."""
+        seconds, new = self.work["milliseconds"] / 1000, self.work["new"]
+        return {
+            "prepare/seconds": seconds,
+            "prepare/tokens": self.work["tokens"],
+            "prepare/tokens_per_second": new / max(seconds, 0.001),
+            "prepare/cached_share": 1 - new / self.work["tokens"],
+        }
+
+    def shared_with(self, job: Job) -> Self:
+        """For a job that reads the same data into the same model."""
+        job = job.model_copy(update={"task": self.job.task})
+        return replace(self, job=job, task=self.task.resolved(job), work=Counter())
+
     def recipe(self, split: str) -> Recipe:
         return self.task.recipe(training=split == "train")
 
@@ -94,12 +117,22 @@ class Inputs:
 
     def corpus(self, split: str, mapper: Mapper, terminal: Terminal) -> Corpus:
         """From the cache, into which `mapper` tokenizes what is missing."""
-        data = self.datasets[split]
+        data, started = self.datasets[split], time.monotonic()
 
         def tracked(function: Callable[[Any], Any], items: Any) -> Iterable[Any]:
-            return terminal.track(f"Tokenizing {data.name}", mapper(function, items), len(items))
+            nonlocal started
+            asked, results = time.monotonic(), mapper(function, items)
+            started += time.monotonic() - asked  # Ray's start is no part of it.
+            return terminal.track(f"Tokenizing {data.name}", results, len(items))
 
-        return build(self.job.cache, data, self.recipe(split), tracked)
+        corpus, new = prepare(self.job.cache, data, self.recipe(split), tracked)
+        took = round((time.monotonic() - started) * 1000)
+        self.work.update(milliseconds=took, tokens=corpus.tally.tokens, new=new)
+        if split == "train" and (self.job.data.weights or self.job.data.rotate):
+            for name, source in zip(self.job.data.source_names, corpus.sources, strict=True):
+                if not source.tally.has_text:
+                    raise InputError(f"data.train: its source {name} gives no example. Remove it.")
+        return corpus
 
     def corpora(self, mapper: Mapper, terminal: Terminal) -> dict[str, Corpus]:
         return {split: self.corpus(split, mapper, terminal) for split in self.datasets}
@@ -108,6 +141,9 @@ class Inputs:
         """For each key that names an input, a digest of what it holds."""
         valid = {split: corpus.digest for split, corpus in corpora.items() if split != "train"}
         digests = {"data.train": corpora["train"].digest, "data.valid": digest(valid)}
+        if (data := self.job.data).weights or data.rotate:
+            shares = [round(weight / sum(data.weights), 12) for weight in data.weights]
+            digests["mixture"] = digest(shares, [one.blocks for one in corpora["train"].sources])
         digests["tokenizer"] = digest(self.task.tokenizer.get_vocab())
         if pretrained := self.job.model.pretrained:
             digests["model.pretrained"] = _model_digest(pretrained)
@@ -122,14 +158,38 @@ def validation_sets(job: Job, columns: Mapping[str, str]) -> dict[str, Dataset]:
     return {split: _find_dataset(job, split, sources, columns) for split, sources in sets}
 
 
+def training_order(job: Job, corpus: Corpus) -> Order:
+    data = job.data
+    return Order.of(corpus, *job.step_size, job.seed, weights=data.weights, rotate=data.rotate)
+
+
 def training_feed(task: Task, corpus: Corpus, steps: range) -> Feed:
-    order = Order(corpus, *task.job.step_size, task.job.seed)
-    return Feed(order, task.recipe(training=True), steps)
+    """Of a job that is no branch."""
+    return Feed(training_order(task.job, corpus), task.recipe(training=True), steps)
 
 
 def evaluation_feed(task: Task, corpus: Corpus) -> Feed:
-    order = Order(corpus, _EVALUATION_STEP_TOKENS, "tokens", seed=None)
+    order = Order.of(corpus, _EVALUATION_STEP_TOKENS, "tokens", seed=None)
     return Feed(order, task.recipe(training=False), range(1, order.steps_in(1) + 1))
+
+
+def evaluation_feeds(task: Task, corpora: Mapping[str, Corpus]) -> dict[str, Feed]:
+    """For each validation set; and for its sample, which is the same whatever the job's seed."""
+    sets = {split: corpora[split] for split in task.job.data.validation}
+    feeds = {split: evaluation_feed(task, corpus) for split, corpus in sets.items()}
+    sizes = {split: int(corpus.sizes("examples").sum()) for split, corpus in sets.items()}
+    if (most := task.job.train.evaluate_examples) and most < max(sizes.values(), default=0):
+        for split, corpus in sets.items():
+            order = Order.of(corpus, min(most, sizes[split]), "examples", seed=0)
+            feeds[SAMPLE + split] = replace(feeds[split], order=order, steps=range(1, 2))
+    return feeds
+
+
+def few_examples(corpus: Corpus, recipe: Recipe, count: int) -> Examples:
+    """Collated, and the same each time. They cost one block, where a step costs a window."""
+    block = corpus.read([0])
+    rows = np.unique(np.linspace(0, len(block), count + 2)[1:-1].astype(int))
+    return recipe.collate(block.take(rows), Draws(mix("shown", rows)))
 
 
 def _find_dataset(
@@ -142,7 +202,10 @@ def _find_dataset(
 
 
 def _tally(data: Dataset, recipe: Recipe) -> Tally:
-    tally = Tally.total(map(recipe.trial, data.glance()))
+    tally = Tally()
+    for chunk in data.glance():
+        tally.add(recipe.trial(chunk))
+        tally.malformed += chunk.malformed
     # The start of the files may be blank, or hold none of a small share.
     rest = data.records()
     while not tally.has_text and (records := next(rest, None)) is not None:

@@ -1,36 +1,39 @@
 """A job from its spec to its summary: prepare, train, evaluate, export, and resume any of them."""
 
-from collections.abc import Mapping
 from typing import Any
 
-from orchestrator import ray_job
+from orchestrator import branches, ray_job
 from orchestrator.cluster import Cluster
+from orchestrator.connection import Connection
 from orchestrator.folder_lock import Confirm
-from orchestrator.inputs import Inputs, evaluation_feed, training_feed
+from orchestrator.inputs import Inputs, evaluation_feeds, few_examples
+from orchestrator.model_files import write_model_files
+from orchestrator.plan import Plan, with_defaults
 from orchestrator.recovery import mending_the_cache, train_to_the_end
+from orchestrator.results import say_malformed
 from orchestrator.run_folder import Record, RunFolder
+from orchestrator.run_page import introduce, show_data
 from orchestrator.signals import Stop, stop_request
-from orchestrator.spec import BatchSize, Job, Tracking
+from orchestrator.spec import NAMES_A_FOLDER, Job, Tracking
 from orchestrator.summary import PENDING, Summary
-from orchestrator.tasks import Task
 from orchestrator.terminal import Terminal, quiet_libraries
-from orchestrator.training.best import watched_metric
+from orchestrator.tracking import Address
 from orchestrator.training.loop import Assignment
-from orchestrator.training.options import Schedule, default_warmup
-from pipelines.cache import Corpus
+from orchestrator.training.options import Schedule
 from pipelines.errors import InputError
+from pipelines.feed import Feed
 from pipelines.local_copies import growing
-from pipelines.order import Order
-from pipelines.places import S3Path
+from pipelines.remote import S3Path
 from pipelines.storage import write_text
+
+_WATCHED_EXAMPLES = 8
 
 
 def check_job(job: Job) -> dict[str, Any]:
     """Refuses what it can in seconds, and returns the statistics of a sample of the data."""
-    _require_buckets(job)
-    inputs, terminal = Inputs.sampled(job), Terminal()
-    statistics = inputs.glance(terminal)
-    RunFolder(job.folder).refuse_changes(_with_defaults(inputs))
+    _require_a_place(job)
+    statistics = _checked(inputs := Inputs.sampled(job), terminal := Terminal())
+    say_malformed(statistics, terminal)
     for note in inputs.task.notes:
         terminal.say(note)
     return statistics
@@ -39,87 +42,115 @@ def check_job(job: Job) -> dict[str, Any]:
 def prepare_job(job: Job) -> dict[str, Any]:
     """Fills the token cache, and returns the data's statistics."""
     with ray_job.settled(job) as job:
-        _require_buckets(job)
+        _require_a_place(job)
         inputs = Inputs.of(job, terminal := Terminal())
         inputs.glance(terminal)
-        with Cluster(job, inputs.first_files, terminal, trains=False) as cluster:
-            return _statistics(inputs.corpora(cluster.map, terminal))
+        with (
+            Connection(job.cache, terminal) as ray,
+            Cluster(job, inputs.first_files, ray, terminal, trains=False) as cluster,
+        ):
+            plan = Plan.of(inputs, inputs.corpora(cluster.map, terminal), terminal)
+    say_malformed(plan.statistics, terminal)
+    return plan.statistics
 
 
 def run_job(job: Job) -> dict[str, Any]:
     quiet_libraries()
-    terminal, folder = Terminal(), RunFolder(job.folder)
+    terminal = Terminal()
     with ray_job.settled(job) as job:
-        _require_buckets(job)
-        inputs = Inputs.of(job, terminal)
-        folder.refuse_changes(_with_defaults(inputs))
-        inputs.glance(terminal)  # Most bad data shows here, before the wait for Ray.
-        cluster = Cluster(job, inputs.first_files, terminal, trains=True)
-        with folder.claim() as confirm, cluster:
-            return _run(inputs, cluster, confirm, terminal)
+        _require_a_place(job)
+        _checked(inputs := Inputs.of(job, terminal), terminal)  # before the wait for Ray
+        with (
+            RunFolder(job.folder).claim() as confirm,
+            Connection(job.folder, terminal) as ray,
+            Cluster(job, inputs.first_files, ray, terminal, trains=True) as cluster,
+        ):
+            run = Run(inputs, cluster, confirm, terminal)
+            with stop_request() as stop:
+                return run.finish(stop)
 
 
-def _run(inputs: Inputs, cluster: Cluster, confirm: Confirm, terminal: Terminal) -> dict[str, Any]:
-    folder, corpora = RunFolder(inputs.job.folder), inputs.corpora(cluster.map, terminal)
-    earlier = folder.record()
-    began = earlier.first_steps if earlier and folder.has_results else 0
-    job = _with_length(_with_defaults(inputs), corpora["train"], began)
-    steps, digests = job.train.steps or 0, inputs.digests(corpora)
-    folder.refuse_changes(job, digests)
-    identity = folder.identity_for(job, digests)
+class Run:
+    """A job whose folder has been claimed. Making one prepares its data."""
 
-    if is_finished := folder.is_finished_at(steps):
-        stored, more = folder.summary(), "Raise train.steps to extend it."
-        ended = "Its train.patience ran out." if stored.get("out_of_patience") else more
-        terminal.say(f"{folder.path} is finished. {ended}")
-        if PENDING not in stored:
-            return stored
-    else:
+    def __init__(
+        self, inputs: Inputs, cluster: Cluster, confirm: Confirm, terminal: Terminal
+    ) -> None:
+        self._inputs, self._cluster, self._confirm = inputs, cluster, confirm
+        self._terminal, self._folder = terminal, (folder := RunFolder(inputs.job.folder))
+        self._plan = plan = Plan.of(inputs, inputs.corpora(cluster.map, terminal), terminal)
+        job, earlier, digests = plan.task.job, folder.record(), inputs.digests(plan.corpora)
+        folder.refuse_changes(job, digests)
+        if job.branch and not folder.has_results:
+            branches.require_fit(job, branches.parent_of(job.branch), digests)
+        self._identity = folder.identity_for(job, digests)
+        self._goes_on = bool(earlier and earlier.id == self._identity)
+        self.is_finished = folder.is_finished_at(plan.steps)
+        if self.is_finished:
+            return
         cluster.require_workers()
-        folder.begin(
-            job, Record(identity, began or steps, digests, inputs.datasets["train"].columns)
-        )
+        columns, order = inputs.datasets["train"].columns, plan.order.bookmark()
+        folder.begin(job, Record(self._identity, plan.first_steps, digests, columns, order))
         for key, definition in inputs.trained_tokenizers.items():
             write_text(folder.trained_tokenizer(key), definition)
 
-    task = inputs.task.resolved(job)
-    with growing(folder.journal.path) as journal:
-        summary = Summary(task, identity, _statistics(corpora), journal, confirm, terminal)
-        if is_finished:
-            summary.catch_up()
-            return summary.content
-        with stop_request() as stop, summary.running():
-            mending_the_cache(
-                lambda: _train(task, corpora, cluster, summary, stop, terminal),
-                lambda: inputs.corpora(cluster.map, terminal),
-                terminal,
+    @property
+    def is_idle(self) -> bool:
+        """Whether it is finished, and MLflow lacks nothing of it."""
+        stored, name = self._folder.summary(), self._inputs.job.tracking.register_as
+        is_registered = name is None or name in stored.get("registered", {})
+        return self.is_finished and is_registered and PENDING not in stored
+
+    def finish(self, stop: Stop, study: Address | None = None) -> dict[str, Any]:
+        """Does what is left, and returns the summary."""
+        folder, terminal, plan = self._folder, self._terminal, self._plan
+        if self.is_finished and not study:
+            more = "Raise train.steps to extend it."
+            ended = (
+                "Its train.patience ran out." if folder.summary().get("out_of_patience") else more
             )
-    terminal.say(f"Finished. The model is in {folder.model}.")
-    return summary.content
+            terminal.say(f"{folder.path} is finished. {ended}")
+        if self.is_idle:
+            return folder.summary()
+        address = Address.of(plan.task.job, self._identity, study)
+        with growing(folder.journal.path) as journal:
+            summary = Summary(plan, address, journal, self._confirm, terminal, self._goes_on)
+            introduce(summary.tracker, plan, None if study else self._inputs.preparation)
+            if self.is_finished:
+                show_data(summary.tracker, plan)
+                summary.catch_up()
+                return summary.content
+            with summary.running():
+                mending_the_cache(
+                    lambda: self._train(summary, stop),
+                    lambda: self._inputs.corpora(self._cluster.map, terminal),
+                    terminal,
+                )
+        terminal.say(f"Finished. The model is in {folder.model}.")
+        return summary.content
+
+    def _train(self, summary: Summary, stop: Stop) -> None:
+        plan, folder, ledger, results = self._plan, self._folder, summary.ledger, summary.results
+        task, job, corpora = plan.task, plan.task.job, plan.corpora
+        show_data(summary.tracker, plan)
+        feeds = {"train": Feed(plan.order, task.recipe(training=True), range(1, plan.steps + 1))}
+        feeds |= evaluation_feeds(task, corpora)
+        watched = None
+        if split := next(iter(job.data.validation), None):
+            watched = few_examples(corpora[split], feeds[split].recipe, _WATCHED_EXAMPLES)
+        # The tracking address may hold a password, and no worker needs it.
+        untracked = task.resolved(job.model_copy(update={"tracking": Tracking()}))
+        schedule = Schedule.of(job.train, job.branch.step if job.branch else 0)
+        whole = Assignment(untracked, schedule, folder, 0, schedule.steps, watched)
+
+        ledger.baselines = results.baselines(corpora["train"], feeds)
+        train_to_the_end(whole, feeds, self._cluster, ledger, stop, self._terminal)
+        results.conclude(step := ledger.monitor.step, best := folder.checkpoints.best(step))
+        columns = self._inputs.datasets["train"].columns
+        write_model_files(folder.model, plan, columns, best.step or step, results.metrics)
 
 
-def _train(
-    task: Task,
-    corpora: dict[str, Corpus],
-    cluster: Cluster,
-    summary: Summary,
-    stop: Stop,
-    terminal: Terminal,
-) -> None:
-    job, folder, schedule = task.job, RunFolder(task.job.folder), Schedule.of(task.job.train)
-    feeds = {"train": training_feed(task, corpora["train"], range(1, schedule.steps + 1))}
-    feeds |= {split: evaluation_feed(task, corpora[split]) for split in job.data.validation}
-    # The tracking address may hold a password, and no worker needs it.
-    untracked = task.resolved(job.model_copy(update={"tracking": Tracking()}))
-    whole = Assignment(untracked, schedule, folder, resume_from=0, until=schedule.steps)
-
-    ledger, results = summary.ledger, summary.results
-    ledger.baselines = results.baselines(corpora["train"], feeds)
-    train_to_the_end(whole, feeds, cluster, ledger, stop, terminal)
-    results.conclude(ledger.monitor.step, folder.checkpoints.best(ledger.monitor.step))
-
-
-def _require_buckets(job: Job) -> None:
+def require_buckets(job: Job) -> None:
     for key, folder in (("output", job.output), ("data.cache", job.cache)):
         if isinstance(folder, S3Path) and not folder.bucket.exists():
             raise InputError(
@@ -127,31 +158,16 @@ def _require_buckets(job: Job) -> None:
             )
 
 
-def _with_defaults(inputs: Inputs) -> Job:
-    """The job with the defaults that depend on its task and model written out."""
-    job, task = inputs.job, inputs.task
-    size, unit = job.step_size
-    data = {"overflow": task.overflow, "cache": job.cache}
-    train = {"lr": job.train.lr or task.default_lr, "keep_best": watched_metric(task)}
-    return job.model_copy(
-        update={
-            "data": job.data.model_copy(update=data),
-            "batch": BatchSize.model_validate({unit: size, "micro_tokens": job.micro_tokens}),
-            "train": job.train.model_copy(update=train),
-        }
-    )
+def _require_a_place(job: Job) -> None:
+    require_buckets(job)
+    if "/" in job.name and not RunFolder(job.folder).record():  # as a run of a study has
+        raise InputError(f"name: {NAMES_A_FOLDER}")
 
 
-def _with_length(job: Job, corpus: Corpus, first_steps: int) -> Job:
-    """And with those that depend on the size of its data."""
-    steps, epochs, warmup = job.train.steps, job.train.epochs, job.train.warmup_steps
-    if steps is None:
-        steps = Order(corpus, *job.step_size, job.seed).steps_in(1 if epochs is None else epochs)
-    if warmup is None:
-        warmup = default_warmup(first_steps or steps, fresh=not job.model.pretrained)
-    length = {"steps": steps, "epochs": None, "warmup_steps": warmup}
-    return job.model_copy(update={"train": job.train.model_copy(update=length)})
-
-
-def _statistics(corpora: Mapping[str, Corpus]) -> dict[str, Any]:
-    return {split: corpus.statistics for split, corpus in corpora.items()}
+def _checked(inputs: Inputs, terminal: Terminal) -> dict[str, Any]:
+    """Most mistakes show here. Returns the statistics of a sample of the data."""
+    job, folder = with_defaults(inputs), RunFolder(inputs.job.folder)
+    folder.refuse_changes(job)
+    if job.branch and not folder.has_results:
+        branches.require_fit(job, branches.parent_of(job.branch), {})
+    return inputs.glance(terminal)

@@ -1,6 +1,5 @@
 """Reading a job from YAML and overrides, with a message for each mistake."""
 
-import io
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from os import PathLike, fspath
@@ -9,46 +8,69 @@ from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
-from ruamel.yaml import YAML, YAMLError
-from ruamel.yaml.error import MarkedYAMLError
 
 from orchestrator.spec import Job
 from orchestrator.user_task import file_beside
-from pipelines.errors import InputError, hide_passwords, one_line
-from pipelines.places import Place, S3Path, place
-from pipelines.sources.lines import read_whole
+from orchestrator.yaml_text import MAX_DEPTH, dump_yaml, parse_yaml
+from pipelines.errors import InputError, hide_passwords
+from pipelines.places import Place, place
+from pipelines.sources.compression import plain_name
+from pipelines.sources.lines import TextFile
 
 MAX_JOB_BYTES = 1 << 20
 
-# Overriding one of a pair takes the other's place.
-_ALTERNATIVES = [
+# Setting one of a pair takes the other's place.
+ALTERNATIVES = [
     {"train.steps", "train.epochs"},
     {"batch.tokens", "batch.examples"},
     {"model.architecture", "model.pretrained"},
 ]
 
-
-JobSource = str | PathLike[str] | S3Path | Mapping[str, Any]
+JobSource = str | PathLike[str] | Place | Mapping[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any]
+Tree = dict[str, Any]
+"""A job, or a part of one, as YAML gives it: not yet checked."""
 
 
 def load_job(job: JobSource, overrides: Overrides = ()) -> Job:
-    return validated(read_job(job, overrides), "the job" if isinstance(job, Mapping) else str(job))
+    return validated(read_job(job, overrides), origin_of(job))
 
 
-def read_job(job: JobSource, overrides: Overrides) -> dict[str, Any]:
-    """With the overrides applied, and not yet checked."""
+def read_job(job: JobSource, overrides: Overrides) -> Tree:
+    tree, folder = read_tree(job)
+    return with_task_file(overridden(tree, changes_in(overrides)), folder)
+
+
+def origin_of(job: JobSource) -> str:
+    return "the job" if isinstance(job, Mapping) else str(job)
+
+
+def read_tree(job: JobSource) -> tuple[Tree, Path]:
+    """And the folder in which a task of the user's own is looked for."""
     if isinstance(job, Mapping):
-        tree, folder = _plain(job), Path()
-    elif str(job).startswith("s3://"):
-        tree, folder = {"name": Path(str(job)).stem} | read_mapping(given_place(str(job))), Path()
-    else:
-        file = Path(str(job))
-        tree, folder = {"name": file.stem} | read_mapping(file), file.parent
-    changes = _plain(overrides) if isinstance(overrides, Mapping) else dict(map(_split, overrides))
+        return _plain(job), Path()
+    file = given_place(str(job)) if "://" in str(job) else Path(str(job))
+    tree = {"name": plain_name(file).stem} | read_mapping(file)
+    return tree, file.parent if isinstance(file, Path) else Path()
+
+
+def changes_in(overrides: Overrides) -> dict[str, Any]:
+    """By dotted key."""
+    return _plain(overrides) if isinstance(overrides, Mapping) else dict(map(_split, overrides))
+
+
+def overridden(tree: Tree, changes: Mapping[str, Any]) -> Tree:
+    tree = dict(tree)
     for key, value in changes.items():
         _override(tree, key, value, changes)
-    _find_task_file(tree, folder)
+    return tree
+
+
+def with_task_file(tree: Tree, folder: Path) -> Tree:
+    task = {"type": tree["task"]} if isinstance(tree.get("task"), str) else tree.get("task")
+    is_open = isinstance(task, dict) and not task.get("file")
+    if task and is_open and (file := file_beside(str(task.get("type")), folder)):
+        return tree | {"task": task | {"file": str(file)}}
     return tree
 
 
@@ -71,35 +93,14 @@ def read_mapping(path: Place) -> dict[str, Any]:
     if not path.is_file():
         own = f", such as {path / 'job.yaml'}" if (path / "job.yaml").is_file() else ""
         raise InputError(f"{path} is not a file. Give the path of a job's YAML file{own}.")
-    if path.stat().st_size > MAX_JOB_BYTES:
-        raise InputError(f"{path} is over {MAX_JOB_BYTES >> 20} MiB. Is it a job file?")
-    tree = parse_yaml("\n".join(read_whole(path)) + "\n", str(path))
+    tree = parse_yaml(TextFile(path).whole(MAX_JOB_BYTES, "Is it a job file?") + "\n", str(path))
     if not isinstance(tree, dict):
         raise InputError(f"{path} is not a job. Write `key: value` lines for task, data and model.")
     return tree
 
 
-def parse_yaml(text: str, origin: str) -> Any:
-    try:
-        return YAML(typ="safe", pure=True).load(text)
-    except MarkedYAMLError as error:
-        place = f", line {error.problem_mark.line + 1}" if "\n" in text else ""
-        problem = f"{origin}{place}: {one_line(error.problem)}"
-    except (YAMLError, ValueError, RecursionError) as error:
-        problem = f"{origin}: {one_line(error)}"
-    raise InputError(f"{problem}. Fix the YAML; text with {{, * or : in it needs quotes.")
-
-
 def to_yaml(job: Job) -> str:
     return dump_yaml(job.to_plain())
-
-
-def dump_yaml(tree: Mapping[str, Any]) -> str:
-    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
-    yaml.default_flow_style, yaml.width = False, 4096
-    yaml.representer.sort_base_mapping_type_on_output = False
-    yaml.dump(tree, text)
-    return text.getvalue()
 
 
 def describe(origin: str, error: ValidationError) -> str:
@@ -119,6 +120,8 @@ def _problem(error: ErrorDetails) -> str:
             return str(error["ctx"]["error"])
         case "missing":
             return "this key is missing. Add it."
+        case "string_pattern_mismatch":
+            return f"{given} cannot be a name here. Use a short one of letters, digits, _ and -."
         case "bool_parsing" | "bool_type":
             return f"it must be true or false, or be left out, not {given}."
         case "model_type" | "dict_type":
@@ -131,14 +134,9 @@ def _plain(value: Any) -> Any:
     """A copy of what Python passed in, with paths as YAML would give them."""
     if isinstance(value, Mapping):
         return {key: _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
     return fspath(value) if isinstance(value, PathLike) else deepcopy(value)
-
-
-def _find_task_file(tree: dict[str, Any], folder: Path) -> None:
-    task = {"type": tree["task"]} if isinstance(tree.get("task"), str) else tree.get("task")
-    is_open = isinstance(task, dict) and not task.get("file")
-    if task and is_open and (file := file_beside(str(task.get("type")), folder)):
-        tree["task"] = task | {"file": str(file)}
 
 
 def _split(override: str) -> tuple[str, Any]:
@@ -150,6 +148,8 @@ def _split(override: str) -> tuple[str, Any]:
 
 def _override(tree: dict[str, Any], key: str, value: Any, changes: Mapping[str, Any]) -> None:
     *sections, last = key.split(".")
+    if len(sections) > MAX_DEPTH:
+        raise InputError(f"{key[:60]}...: a key has at most {MAX_DEPTH} parts.")
     for depth, section in enumerate(sections, start=1):
         inner = {} if tree.get(section) is None else tree[section]
         if not isinstance(inner, dict):
@@ -158,7 +158,7 @@ def _override(tree: dict[str, Any], key: str, value: Any, changes: Mapping[str, 
         # A copy, since a YAML alias may share this mapping with another key.
         tree[section] = tree = dict(inner)
     tree[next((known for known in tree if str(known) == last), last)] = value  # 0 is a key too
-    for pair in _ALTERNATIVES:
+    for pair in ALTERNATIVES:
         if key in pair and value is not None:
             for other in pair - changes.keys():
                 tree.pop(other.split(".")[-1], None)

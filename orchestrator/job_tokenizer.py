@@ -45,10 +45,13 @@ class TokenizerWish:
 
     def stored(self, job: Job) -> str | None:
         """A run keeps its own, which outlives the cache and the tokenizers library's version."""
-        if (folder := RunFolder(job.folder)).has_results:
-            now = (item for item in flatten(job.to_plain()).items() if item[0].startswith(self.key))
-            if dict(now).items() <= folder.settings().items():
-                return folder.trained_tokenizer(self.key).read_text("utf-8")
+        keepers = [folder] if (folder := RunFolder(job.folder)).has_results else []
+        if job.branch and (parent := RunFolder(job.branch.run)).record():
+            keepers.append(parent)
+        now = {k: v for k, v in flatten(job.to_plain()).items() if k.startswith(self.key)}
+        for keeper in keepers:
+            if now.items() <= keeper.settings().items():
+                return keeper.trained_tokenizer(self.key).read_text("utf-8")
         cached = self.cached_at(job.cache)
         return cached.read_text("utf-8") if cached.exists() else None
 

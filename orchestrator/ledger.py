@@ -4,6 +4,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 
 from orchestrator.monitor import Monitor
@@ -22,15 +23,16 @@ class Ledger:
         schedule: Schedule,
         terminal: Terminal,
         before_commit: Callable[[], None],
+        on_start: Callable[[], None],
     ) -> None:
         """`before_commit` must store the journal, which a checkpoint may never be ahead of."""
         self._checkpoints, self._before_commit = folder.checkpoints, before_commit
-        self._schedule, self._terminal = schedule, terminal
+        self._schedule, self._terminal, self._on_start = schedule, terminal, on_start
         self._saved: dict[int, list[Saved]] = defaultdict(list)
         self.journal, self.monitor = Journal(journal), Monitor(schedule.steps, terminal)
         self.lock = threading.RLock()  # In one process, reports come from two threads.
         self.baselines: Mapping[str, float] = {}
-        self.commits = 0
+        self.commits = self.starts = 0
         self.ended: list[Ended] = []
 
     def rewind(self, step: int) -> None:
@@ -45,12 +47,23 @@ class Ledger:
             self._saved.clear()
             self.ended.clear()
 
+    def take_over(self, parent: RunFolder, step: int) -> None:
+        """Makes that run's checkpoint, and the steps that led to it, this one's own."""
+        with self.lock:
+            self.rewind(0)
+            rows = takewhile(lambda row: row["step"] <= step, parent.journal.new_rows())
+            self.journal.extend(row for row in rows if "train" in row)
+            self._before_commit()
+            self._checkpoints.adopt(parent.checkpoints, step)
+
     @contextmanager
     def following(self, step: int) -> Iterator[None]:
         """Around the work of one group of workers, who start from the checkpoint of `step`."""
         self.rewind(step)
-        if self.baselines and not step:
-            self.post({"step": 0, "baselines": self.baselines})
+        self.starts += 1
+        self._on_start()
+        if any(name not in self.monitor.metrics for name in self.baselines):
+            self.post({"step": step, "baselines": self.baselines})
         try:
             with self.monitor.showing():
                 yield
@@ -77,4 +90,5 @@ class Ledger:
         files = {name: checksum for part in parts for name, checksum in part.files.items()}
         self._checkpoints.commit(saved.step, files, saved.best)
         self.commits += 1
-        self._checkpoints.prune(self._schedule.options.keep_checkpoints)
+        options = self._schedule.options
+        self._checkpoints.prune(options.keep_checkpoints, options.keep_steps)

@@ -1,57 +1,84 @@
 """A run's entry in MLflow. Every call here may block or fail, as the store may."""
 
 import json
+import threading
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import mlflow
 from filelock import FileLock
-from mlflow.entities import Metric, Param, RunTag
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 
-from orchestrator.spec import Job
 from orchestrator.tasks import Table
-from pipelines.places import Place
+from orchestrator.tracking import Address
 
 _STATUS = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 _IDENTITY = "samestep.run"
+_PARENT = "mlflow.parentRunId"
+_TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # or its page would show traces
 _MAX_VALUE = 6000
+_ONE_AT_A_TIME = threading.Lock()  # for matplotlib, which is not safe in threads
+_OPENING: dict[str, threading.Lock] = defaultdict(threading.Lock)  # by store
 
 Point = tuple[int, Mapping[str, float]]
 """A step, and the metrics measured at it."""
 
 
 class Entry:
-    def __init__(
-        self, uri: str, job: Job, identity: str, known_id: str | None, artifacts: Place | None
-    ) -> None:
-        """Finds or makes the entry of the run `identity`. `known_id` may be an earlier run's."""
-        is_sqlite = uri.startswith("sqlite") and isinstance(artifacts, Path)
+    def __init__(self, address: Address, known_id: str | None = None) -> None:
+        """Finds or makes it, and its parent. `known_id` may be an earlier run's."""
+        self._address, artifacts = address, address.artifacts
+        is_sqlite = address.uri.startswith("sqlite") and isinstance(artifacts, Path)
         # Two jobs that create one SQLite database at once would both migrate it.
-        with (
-            FileLock(f"{artifacts.parent}/.mlflow.lock")
-            if artifacts and is_sqlite
-            else nullcontext()
-        ):
-            self._client = mlflow.MlflowClient(uri)
-            self._run = self._known(known_id, identity) or self._in_experiment(
-                job, identity, artifacts
-            )
+        lock = FileLock(f"{artifacts.parent}/.mlflow.lock") if artifacts and is_sqlite else None
+        with _OPENING[address.uri], lock or nullcontext():
+            self.client = mlflow.MlflowClient(address.uri, registry_uri=_registry(address.uri))
+            self._run = self._known(known_id, address.identity) or self._in_experiment(address)
         self.id: str = self._run.info.run_id
+        self.experiment_id: str = self._run.info.experiment_id
         self._last_steps = {
-            key: max(point.step for point in self._client.get_metric_history(self.id, key))
+            key: max(point.step for point in self.client.get_metric_history(self.id, key))
             for key in self._run.data.metrics
         }
 
     def set_status(self, status: str) -> None:
         if status in _STATUS:
-            self._client.set_terminated(self.id, _STATUS[status])
+            self.client.set_terminated(self.id, _STATUS[status])
         else:
-            self._client.update_run(self.id, status="RUNNING")
+            self.client.update_run(self.id, status="RUNNING")
+
+    def end_children(self) -> None:
+        """Those that a kill has left running, and that nothing has resumed."""
+        running = f"tags.`{_PARENT}` = '{self.id}' and attributes.status = 'RUNNING'"
+        for child in self.client.search_runs([self.experiment_id], running):
+            self.client.set_terminated(child.info.run_id, "KILLED")
+
+    def add_child(self, name: str, key: str, start: float, seconds: float) -> "Entry":
+        """A task that is over. `key` tells it from the entry's other children."""
+        own = self._address
+        address = replace(own, name=name, identity=f"{own.identity}-{key}", parent=own)
+        child = self._in_experiment(address, start_time=int(start * 1000))
+        self.client.set_terminated(child.info.run_id, "FINISHED", int((start + seconds) * 1000))
+        return Entry(address, child.info.run_id)
+
+    def link_to(self, run_id: str) -> str | None:
+        """Within MLflow's pages. None if this store has no such run."""
+        run = self._found(run_id)
+        return run and f"#/experiments/{run.info.experiment_id}/runs/{run_id}"
+
+    def add_dataset(self, name: str, digest: str, source: str, profile: Mapping[str, Any]) -> None:
+        kind = "local" if source.startswith("/") else "external"
+        place = json.dumps({"uri": source[:_MAX_VALUE]})
+        dataset = Dataset(name, digest, kind, place, profile=json.dumps(profile))
+        context = InputTag("mlflow.data.context", "train" if name.startswith("train") else "eval")
+        self.client.log_inputs(self.id, [DatasetInput(dataset, [context])])
 
     def describe(self, settings: Mapping[str, Any], tags: Mapping[str, str]) -> None:
         values = {
@@ -66,8 +93,8 @@ class Entry:
             for k, v in values.items()
             if k in logged and (logged[k] != v or f"resumed.{k}" in self._run.data.tags)
         }
-        all_tags = [RunTag(*tag) for tag in {**changed, **tags}.items()]
-        self._client.log_batch(self.id, params=params, tags=all_tags)
+        all_tags = [RunTag(key, value[:_MAX_VALUE]) for key, value in {**changed, **tags}.items()]
+        self.client.log_batch(self.id, params=params, tags=all_tags)
 
     def log(self, points: Iterable[Point]) -> None:
         """Skips the steps that are there already. After a failure, open the entry anew."""
@@ -78,50 +105,68 @@ class Entry:
                     self._last_steps[key] = step
                     metrics.append(Metric(key, value, now, step))
         if metrics:
-            self._client.log_batch(self.id, metrics=metrics)
+            self.client.log_batch(self.id, metrics=metrics)
 
     def attach(self, name: str, content: Any) -> None:
-        """`content` is text or a matplotlib figure, or for a JSON file a table or plain data."""
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing from font")
-            warnings.filterwarnings("ignore", module="mlflow")  # of its own use of pandas
+        """`content` is text or a matplotlib figure, or for a JSON file a table or plain data.
+
+        It may also be a function that makes one of those.
+        """
+        # For good, since `catch_warnings` in one thread would undo another's filters.
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        warnings.filterwarnings("ignore", module="mlflow")  # of its own use of pandas
+        with _ONE_AT_A_TIME if name.endswith(".png") else nullcontext():
+            content = content() if callable(content) else content
             if isinstance(content, Table):
                 from pandas import DataFrame
 
                 # MLflow would add to the table of a run that has been extended, and retype it.
-                self._client.log_dict(self.id, {"columns": content.columns, "data": []}, name)
+                self.client.log_dict(self.id, {"columns": content.columns, "data": []}, name)
                 rows = DataFrame(content.rows, columns=list(content.columns))
-                self._client.log_table(self.id, rows, name)
+                self.client.log_table(self.id, rows, name)
             elif name.endswith(".json"):
-                self._client.log_dict(self.id, content, name)
+                self.client.log_dict(self.id, content, name)
             elif isinstance(content, str):
-                self._client.log_text(self.id, content, name)
+                self.client.log_text(self.id, content, name)
             else:
-                self._client.log_figure(self.id, content, name)
+                self.client.log_figure(self.id, content, name)
 
-    def _known(self, run_id: str | None, identity: str) -> Any:
-        """None if it has been deleted, is in another store, or was of a run that began afresh."""
+    def _found(self, run_id: str) -> Any:
+        """None if it has been deleted, or is in another store."""
         try:
-            run = self._client.get_run(run_id) if run_id else None
+            run = self.client.get_run(run_id)
         except MlflowException as error:
             if error.error_code == "RESOURCE_DOES_NOT_EXIST":
                 return None
             raise
-        if not run or run.info.lifecycle_stage != "active":
+        return run if run.info.lifecycle_stage == "active" else None
+
+    def _known(self, run_id: str | None, identity: str) -> Any:
+        """None too if it was of a run that began afresh."""
+        if not (run := run_id and self._found(run_id)):
             return None
         if run.data.tags.get(_IDENTITY) == identity:
             return run
         if run.info.status == "RUNNING":
-            self._client.set_terminated(run.info.run_id, "KILLED")
+            self.client.set_terminated(run.info.run_id, "KILLED")
         return None
 
-    def _in_experiment(self, job: Job, identity: str, artifacts: Place | None) -> Any:
+    def _in_experiment(self, address: Address, start_time: int | None = None) -> Any:
         """The tag finds an entry that was made just before a kill, and so was never recorded."""
-        if experiment := self._client.get_experiment_by_name(job.tracking.experiment):
+        if experiment := self.client.get_experiment_by_name(address.experiment):
             experiment_id = experiment.experiment_id
         else:
-            location = artifacts.as_uri() if artifacts else None
-            experiment_id = self._client.create_experiment(job.tracking.experiment, location)
-        if found := self._client.search_runs([experiment_id], f"tags.`{_IDENTITY}` = '{identity}'"):
+            location = address.artifacts.as_uri() if address.artifacts else None
+            experiment_id = self.client.create_experiment(address.experiment, location, _TRAINING)
+        tags = {_IDENTITY: address.identity}
+        same = f"tags.`{_IDENTITY}` = '{address.identity}'"
+        if found := self.client.search_runs([experiment_id], same):
             return found[0]
-        return self._client.create_run(experiment_id, tags={_IDENTITY: identity}, run_name=job.name)
+        if address.parent:
+            tags[_PARENT] = self._in_experiment(address.parent).info.run_id
+        return self.client.create_run(experiment_id, start_time, tags, address.name)
+
+
+def _registry(uri: str) -> str | None:
+    """Databricks has a registry of its own. Any other store is its own."""
+    return None if uri.startswith("databricks") else uri

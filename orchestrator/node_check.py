@@ -9,7 +9,8 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from pipelines.errors import InputError, one_line
-from pipelines.places import Place, S3Path
+from pipelines.places import Place
+from pipelines.remote import RemotePath, S3Path
 from pipelines.storage import remove, write_text
 
 _ANSWER_SECONDS = 120
@@ -63,6 +64,8 @@ def _first_unseen(places: Mapping[str, Place]) -> str | None:
 def _refusal(key: str, place: Place, node: str) -> InputError:
     if isinstance(place, S3Path):
         fix = "Give every node the credentials and the AWS_ENDPOINT_URL that this one has."
+    elif isinstance(place, RemotePath):
+        fix = "Give every node the network and the credentials that this one has."
     else:
         fix = "Use a folder that every node mounts at that path, or s3://."
     return InputError(f"{key}: the node {node} cannot see {place}. {fix}")

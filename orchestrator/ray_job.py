@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from orchestrator.spec import Job
 from orchestrator.tracking import artifact_root, tracking_uri
-from orchestrator.uploads import relocated
+from orchestrator.uploads import Settling, relocated
 from pipelines.errors import InputError
 from pipelines.places import Place, place
 
@@ -22,25 +22,26 @@ def job_id() -> str | None:
 
 
 @contextmanager
-def settled(job: Job) -> Iterator[Job]:
+def settled(given: Settling) -> Iterator[Settling]:
     """A submitted job runs in a copy of its working folder, which Ray later deletes.
 
     Nothing may be written there, and the inputs that lie there are kept in the cache.
     """
     if not _config().get("runtime_env", {}).get("working_dir"):
-        yield job
+        yield given
         return
-    lost = "lies in the Ray job's temporary folder, and would be lost with it."
-    for key, folder in (("output", job.output), ("data.cache", job.cache)):
+    jobs: list[Job] = [given] if isinstance(given, Job) else given.outlines()
+    job, lost = jobs[0], "lies in the Ray job's temporary folder, and would be lost with it."
+    for key, folder in (("output", job.output), *(("data.cache", one.cache) for one in jobs)):
         if _is_temporary(folder):
             raise InputError(f"{key}: it {lost} {SHARED}")
     scheme, _, database = tracking_uri(job).partition(":///")
     is_lost = scheme.startswith("sqlite") and _is_temporary(place(unquote(database)))
     if is_lost or _is_temporary(artifact_root(job)):
         raise InputError(f"tracking.uri: MLflow's database {lost} Give an MLflow server's address.")
-    job = relocated(job, lambda _, files: _is_temporary(files[0]), job.cache / "uploads")
+    kept = relocated(given, lambda _, files: _is_temporary(files[0]), job.cache / "uploads")
     with chdir("/"):  # Each node that shares this one's disk deletes the copy, and makes it anew.
-        yield job
+        yield kept
 
 
 def point_to(mlflow_run_id: str) -> None:

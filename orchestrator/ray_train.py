@@ -23,7 +23,6 @@ from orchestrator.ray_backend import FileStoreConfig
 from orchestrator.ray_worker import dataset_name, work
 from orchestrator.threads import in_thread
 from orchestrator.training.loop import Assignment
-from orchestrator.training.process import ENVIRONMENT
 from orchestrator.training.reports import Report
 from pipelines.errors import JobError
 from pipelines.feed import Feed
@@ -39,7 +38,12 @@ class WorkerGroup:
     """Ray Train retries nothing here. The driver does, as it knows what a failure means."""
 
     def __init__(
-        self, assignment: Assignment, feeds: dict[str, Feed], workers: int, each: dict[str, float]
+        self,
+        assignment: Assignment,
+        feeds: dict[str, Feed],
+        workers: int,
+        each: dict[str, float],
+        variables: dict[str, str],
     ) -> None:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         self._mailbox: Any = (
@@ -51,7 +55,8 @@ class WorkerGroup:
         feeds = {split: replace(feed, ranks=workers) for split, feed in feeds.items()}
         link = MailboxLink(self._mailbox)
         # On the main thread, fit() would take over Ctrl-C.
-        self._fit = in_thread(_trainer(assignment, feeds, workers, each, link, self._scratch).fit)
+        trainer = _trainer(assignment, feeds, workers, each, variables, link, self._scratch)
+        self._fit = in_thread(trainer.fit)
 
     def reports(self, pauses: Callable[[], bool]) -> Iterator[Report]:
         """Until the caller has heard enough. Raises the first failure."""
@@ -91,6 +96,7 @@ def _trainer(
     feeds: dict[str, Feed],
     workers: int,
     each: dict[str, float],
+    variables: dict[str, str],
     link: MailboxLink,
     scratch: Place,
 ) -> TorchTrainer:
@@ -120,7 +126,7 @@ def _trainer(
             name=scratch.name,
             storage_path=str(scratch.parent),
             failure_config=FailureConfig(max_preemption_failures=0, controller_failure_limit=0),
-            worker_runtime_env={"env_vars": ENVIRONMENT},
+            worker_runtime_env={"env_vars": variables},
         ),
     )
 

@@ -43,8 +43,9 @@ def work(assignment: bytes, feeds: dict[str, Feed], link: MailboxLink) -> None:
         from orchestrator.training.ranks import Ranks
 
         quiet_libraries()
-        torch.set_num_threads(max(1, usable_cpus() // context.get_local_world_size()))
-        train(pickle.loads(assignment), training, valid, Ranks.current(), link)
+        opened, cores = pickle.loads(assignment), usable_cpus() // context.get_local_world_size()
+        torch.set_num_threads(opened.task.job.cluster.threads or max(1, cores))
+        train(opened, training, valid, Ranks.current(), link)
     except Exception as error:
         # Before the others lose this rank, so that the driver hears the cause and not its echo.
         link.post(Failed.of(error))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
+from orchestrator.branches import parent_of
 from orchestrator.cluster import Cluster
 from orchestrator.faults import Fault, foreseen, judge
 from orchestrator.ledger import Ledger
@@ -35,6 +36,9 @@ def train_to_the_end(
         try:
             if done := checkpoints.latest():
                 terminal.say(f"Resuming from step {done}.")
+            elif branch := whole.task.job.branch:
+                terminal.say(f"Branching from step {branch.step} of {branch.run}.")
+                ledger.take_over(parent_of(branch), done := branch.step)
             feed = feeds["train"].after(done)
             assignment = replace(whole, resume_from=done, until=feed.steps.stop - 1)
             with ledger.following(done):
@@ -60,7 +64,7 @@ def train_to_the_end(
                 raise JobError(
                     f"{fault}. That was try {failures} without a new checkpoint, and "
                     f"cluster.retries is {retries}. If workers are killed for their memory, lower "
-                    f"batch.micro_tokens. The details are in {whole.folder.ray_log}, and the same "
+                    f"batch.micro_tokens. The details are in {cluster.log}, and the same "
                     "command goes on from the last checkpoint."
                 ) from None
             terminal.say(f"{fault}. Retry {failures} of {retries}.")

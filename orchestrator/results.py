@@ -28,6 +28,7 @@ class Results:
                 self._terminal.say(f"{split}: {share:.1%} of the examples ({cut:,}) are cut.")
             if count := statistics["too_long"]:
                 self._terminal.say(f"{split}: skipped {count:,} over data.max_length.")
+        say_malformed(data, self._terminal)
 
     def baselines(self, train: Corpus, feeds: Mapping[str, Feed]) -> dict[str, float]:
         for split in self._task.job.data.validation:
@@ -40,7 +41,7 @@ class Results:
         }
 
     def conclude(self, last_step: int, best: Best) -> None:
-        if not (evaluation := self._evaluation(best.step or last_step)):
+        if not (evaluation := self._evaluation(last_step, best.step)):
             return
         self.metrics = scores = evaluation["metrics"]
         for split, baselines in self._baselines.items():
@@ -56,17 +57,27 @@ class Results:
             self._terminal.say(f"Stopped at step {last_step}, as train.patience ran out.")
         self._terminal.say(f"The model is that of step {best.step}: {describe_metrics(scores)}")
 
-    def artifacts(self, step: int) -> dict[str, Any]:
-        """Of the evaluation at that step."""
+    def artifacts(self, last_step: int, best_step: int) -> dict[str, Any]:
+        """Of the exported model's evaluation."""
         return {
             f"{split}/{name}": content
-            for split, details in self._evaluation(step).get("details", {}).items()
+            for split, details in self._evaluation(last_step, best_step).get("details", {}).items()
             for name, content in self._task.artifacts(details).items()
         }
 
-    def _evaluation(self, step: int) -> Row:
-        rows = self._journal.reader().new_rows()
-        return next((row for row in rows if row["step"] == step and "metrics" in row), {})
+    def _evaluation(self, last_step: int, best_step: int) -> Row:
+        """The exported model's."""
+        found: Row = {}
+        for row in self._journal.reader().new_rows():
+            step = last_step if row.get("exported") else best_step or last_step
+            found = row if "metrics" in row and row["step"] == step else found
+        return found
+
+
+def say_malformed(data: Mapping[str, Any], terminal: Terminal) -> None:
+    for split, statistics in data.items():
+        for record in statistics.get("malformed_records", ()):
+            terminal.say_once(f"{split}: skipped {record}")
 
 
 def say_signatures(task: Task, terminal: Terminal) -> None:

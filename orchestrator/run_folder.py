@@ -12,7 +12,9 @@ from orchestrator.job_file import load_job, read_mapping, to_yaml
 from orchestrator.spec import Job, flatten
 from orchestrator.training.checkpoints import Checkpoints
 from orchestrator.training.journal import JournalReader
+from orchestrator.user_task import require_task_file
 from pipelines.errors import InputError
+from pipelines.order import Bookmark
 from pipelines.places import Place, children
 from pipelines.storage import read_json, read_versioned, remove_partial, write_json, write_text
 
@@ -21,11 +23,15 @@ MODEL_MARKER = "config.json"  # Without it, model/ does not count.
 
 # These keys do not alter the result...
 _FREE = ("name", "output", "cluster", "tracking", "data.cache", "batch.micro_tokens")
-_FREE_IN_TRAIN = ("checkpoint_every", "keep_checkpoints", "activation_checkpointing", "compile")
+_FREE_IN_TRAIN = (
+    *("checkpoint_every", "keep_checkpoints", "keep_steps"),
+    *("activation_checkpointing", "compile"),
+)
 # ...and these say where inputs are, which are compared by content instead. Each may change those
 # after it, so the first that differs is the cause.
 _LOCATIONS = ("task.file", "model.pretrained", "tokenizer", "data.train", "data.valid")
-_SIDES = ("tokenizer.source", "tokenizer.target")  # Their content counts as the tokenizer's.
+# These are locations too. Their content counts as the tokenizer's, or has been taken over.
+_OTHER_LOCATIONS = ("tokenizer.source", "tokenizer.target", "branch.run")
 # A job may leave these open until its data has been counted.
 _COUNTED = ("train.steps", "train.epochs", "train.warmup_steps")
 
@@ -38,6 +44,7 @@ class Record:
     first_steps: int  # as planned when training began; the default warm-up stays with these
     inputs: Mapping[str, str]  # a digest of what each of `_LOCATIONS` held
     columns: Mapping[str, str]  # as found in the training data; other data is read alike
+    order: Bookmark  # by which a branch finds the run's place in the data
     format: int = FORMAT
 
 
@@ -83,12 +90,7 @@ class RunFolder:
     def job(self, task_file: Path | None = None) -> Job:
         if task_file:
             return load_job(self.path / "job.yaml", {"task.file": task_file})
-        # A path that depends on where we stand could lead to code that came along with the run.
-        file = str(self.settings().get("task.file", "/"))
-        if str(Path(file).resolve()) != file:
-            raise InputError(f"{self.path}/job.yaml, task.file: give its real, absolute path.")
-        if not Path(file).exists():
-            raise InputError(f"task.file: {file} does not exist. Give it with --task-file.")
+        require_task_file(self.settings().get("task.file"), self.path / "job.yaml")
         return load_job(self.path / "job.yaml")
 
     def settings(self) -> dict[str, Any]:
@@ -157,13 +159,16 @@ class RunFolder:
             if inputs and inputs.get(key) != record.inputs.get(key):
                 return f"{key}: its content is not what this run was made with"
         before, now = self.settings(), flatten(job.to_plain())
-        # With keep_best, it matters which steps are evaluated.
-        in_train = [*_FREE_IN_TRAIN, *([] if job.train.keep_best else ["evaluate_every"])]
+        if inputs and inputs.get("mixture") != record.inputs.get("mixture"):
+            return "data.train: its sources are not divided and weighted as this run's were"
+        # With keep_best, it matters which steps are evaluated, and on what.
+        evaluating = () if job.train.keep_best else ("evaluate_every", "evaluate_examples")
+        in_train = [*_FREE_IN_TRAIN, *evaluating]
         free = [*_FREE, *(f"train.{key}" for key in in_train)]
         sections = tuple(f"{key}." for key in (*free, "data.valid"))
         for key in before | now:
             old, new = before.get(key), now.get(key)
-            is_free = key in (*free, *_LOCATIONS, *_SIDES) or key.startswith(sections)
+            is_free = key in (*free, *_LOCATIONS, *_OTHER_LOCATIONS) or key.startswith(sections)
             is_open = key in _COUNTED and (old is None or new is None)
             extends = key == "train.steps" and not is_open and now[key] > before[key]
             # A run of no steps has had no warm-up.

@@ -3,7 +3,7 @@
 import re
 from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import (
     AfterValidator,
@@ -24,13 +24,16 @@ from orchestrator.training.options import Training
 from pipelines.errors import InputError, hide_passwords, suggest
 from pipelines.local_copies import on_disk
 from pipelines.overflow import Overflow
-from pipelines.places import Place, S3Path, place
+from pipelines.places import Place, place
 from pipelines.recipes import TaskOptions
+from pipelines.remote import S3Path
 from pipelines.section import Section, bad_key
-from pipelines.sources.source import Source, Sources, Synthetic
+from pipelines.sources.source import Source, Sources, Synthetic, names_of
 from pipelines.tokenizer_training import TrainedTokenizer
 
 DATABASE, ARTIFACTS = "mlflow.db", "mlartifacts"
+NAMES_A_FOLDER = "it names a folder: up to 80 characters, no slash, no leading dot."
+_FOLDER_NAME = r"[^./\\\x00-\x1f][^/\\\x00-\x1f]{0,79}"
 _TRACKING_SCHEME = r"https?://|(sqlite|postgresql|mysql|mssql)(\+\w+)?://|databricks|azureml:|arn:"
 _MAX_STEP_TOKENS, _MAX_WORKERS = 1 << 28, 1 << 14
 
@@ -41,7 +44,7 @@ def _folder(given: Any) -> Place:
     return place(given)
 
 
-def _located(name: str) -> str:
+def located(name: str) -> str:
     """A file or folder's absolute path or S3 URI, or else a hub name as it is."""
     if isinstance(path := place(name), S3Path):
         return str(path)
@@ -63,14 +66,14 @@ def readable(location: str, key: str) -> str:
         raise InputError(f"{key}: {error}") from None
 
 
-def _is_number(given: Any) -> bool:
+def is_share(given: Any) -> bool:
     return isinstance(given, int | float) or bool(re.fullmatch(r"0?\.\d+", str(given)))
 
 
 def _kind_of_validation(given: Any) -> str:
     if isinstance(given, dict) and given and not given.keys() & Source.model_fields.keys():
         return "<named>"
-    return "<share>" if _is_number(given) else "<sources>"
+    return "<share>" if is_share(given) else "<sources>"
 
 
 def _check_names(given: dict[Any, Any]) -> dict[str, Any]:
@@ -80,8 +83,8 @@ def _check_names(given: dict[Any, Any]) -> dict[str, Any]:
     return {str(name): sources for name, sources in given.items()}
 
 
-Folder = Annotated[Place, PlainValidator(_folder), PlainSerializer(str, when_used="json")]
-Location = Annotated[str, Field(min_length=1), AfterValidator(_located)]
+Folder = Annotated[Place, PlainValidator(_folder, str), PlainSerializer(str, when_used="json")]
+Location = Annotated[str, Field(min_length=1), AfterValidator(located)]
 # A tag in angle brackets picks one side of a union, and is left out of messages.
 Validation = Annotated[
     Annotated[float, Field(gt=0, lt=1), Tag("<share>")]
@@ -97,7 +100,9 @@ OneTokenizer = Annotated[
 
 class TwoTokenizers(Section):
     source: OneTokenizer
+    """In translation, the source's own."""
     target: OneTokenizer
+    """And the target's."""
 
 
 def _number_of_tokenizers(given: Any) -> str:
@@ -113,10 +118,45 @@ TokenizerSpec = Annotated[
 
 class Data(Section):
     train: Sources
+    """A [source](data.md#sources), or a list of them."""
     valid: Validation | None = None
+    """Sources; a share of `data.train` such as `0.01`; or [named sets](data.md#validation-data),
+    `{NAME: sources, ...}`."""
     max_length: int = Field(128, ge=1, le=1 << 20)
+    """Tokens in an example, special ones included. In translation, on each side."""
     overflow: Overflow | None = None
+    """For a longer record. By default `split`; with labels, `keep_start`; in translation, `skip`.
+    Every task has `keep_start`, all but translation `keep_end`, and the encoders' tasks
+    [`cyclic`](classification.md#texts-and-pairs)."""
+    rotate: bool = False
+    """Whether the sources of `data.train` [take turns](data.md#rotation), one an epoch."""
     cache: Folder | None = None
+    """The [token cache](data.md#the-token-cache). By default `.cache` in `output`."""
+
+    @model_validator(mode="after")
+    def _mixes_one_way(self) -> Self:
+        if 0 < len(self.weights) < len(self.train):
+            raise bad_key(
+                "train", "only some of its sources have a weight. Give each one, or none."
+            )
+        if self.weights and self.rotate:
+            raise bad_key(
+                "rotate", "sources with a weight are mixed, and take no turns. Choose one."
+            )
+        if self.rotate and len(self.train) < 2:
+            raise bad_key("rotate", "list each shard as a source of its own in data.train.")
+        held_out = () if isinstance(self.valid, float) else chain(*self.validation.values())
+        if any(source.weight for source in held_out):
+            raise bad_key("valid", "it is read whole, so it takes no weight. Remove that key.")
+        return self
+
+    @property
+    def source_names(self) -> list[str]:
+        return names_of(self.train)
+
+    @property
+    def weights(self) -> list[float]:
+        return [source.weight for source in self.train if source.weight]
 
     @property
     def sources(self) -> list[Source]:
@@ -138,8 +178,14 @@ class Data(Section):
 
 class Model(Section):
     architecture: Annotated[str, AfterValidator(str.lower)] | None = None
+    """A `transformers` model type, such as `modernbert`, or [`lstm`](translation.md#the-lstm), with
+    fresh weights."""
     pretrained: Location | None = None
+    """Or a hub name, a model's folder, a finished run's folder, or an earlier
+    [stage](studies.md)."""
     config: dict[str, Any] = Field(default_factory=dict)
+    """Keys of its `transformers` config. Vocabulary size and special ids come from the tokenizer. A
+    pretrained model keeps its shapes."""
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:
@@ -150,8 +196,13 @@ class Model(Section):
 
 class BatchSize(Section):
     tokens: int | None = Field(None, ge=1, le=_MAX_STEP_TOKENS)
+    """Tokens in a step, over all workers, give or take one example. By default 4096, or the longest
+    example."""
     examples: int | None = Field(None, ge=1, le=1 << 20)
+    """Or examples in a step."""
     micro_tokens: int | None = Field(None, ge=1)
+    """The most tokens in one forward pass; lower it to save memory. By default 8192, or the longest
+    example."""
 
     @model_validator(mode="after")
     def _has_one_unit(self) -> Self:
@@ -162,10 +213,19 @@ class BatchSize(Section):
 
 class ClusterOptions(Section):
     workers: int | tuple[int, int] | None = None
+    """A number, or an elastic [`[least, most]`](ray.md#workers). By default one for each GPU, or 1.
+    0 runs everything in the calling process, for a debugger."""
+    threads: int | None = Field(None, ge=1, le=1024)
+    """Of each of Ray's workers. By default a machine's workers divide its cores."""
     sharding: Literal["ddp", "fsdp"] = "ddp"
+    """Every worker holds the whole model; or with [`fsdp`](training.md#memory) a share of it."""
     retries: int = Field(3, ge=0)
+    """How often in a row [failed workers](faults.md#what-is-retried) or a data task are
+    replaced."""
     wait: int = Field(900, ge=0)
+    """Seconds to [wait](ray.md#waiting-and-autoscaling) for the least workers."""
     timeout: int = Field(1800, ge=1, le=10**7)
+    """Seconds without progress after which the workers count as hung."""
 
     @field_validator("workers", mode="before")
     @classmethod
@@ -183,7 +243,13 @@ class ClusterOptions(Section):
 
 class Tracking(Section):
     uri: str | None = Field(None, min_length=1, repr=False)
+    """An MLflow server or database. By default `MLFLOW_TRACKING_URI`, or else SQLite in
+    `output/mlflow.db`."""
     experiment: str = Field("samestep", min_length=1, max_length=256)
+    """MLflow's name for a group of runs."""
+    register_as: str | None = Field(None, alias="register", pattern=r"^\w[\w .-]{0,199}$")
+    """A name in MLflow's [model registry](mlflow.md#models), of which the exported model becomes a
+    version."""
 
     @field_validator("uri")
     @classmethod
@@ -197,14 +263,27 @@ class Tracking(Section):
         return uri and hide_passwords(uri)
 
 
+class Branch(Section):
+    run: Folder
+    """The folder of a run, or an earlier stage, to [go on from](studies.md#branches)."""
+    step: int = Field(ge=1, le=10**12)
+    """Of the checkpoint whose weights, optimizer and place in the data are taken."""
+
+
 class Job(Section):
     name: str
+    """The run lives in `output/name/`. By default it is the file's name."""
     seed: int = Field(1, ge=0, lt=1 << 63)
-    output: Folder = Field(Path("runs"), validate_default=True)
+    """Of the first weights, the order, the training masks and dropout."""
+    output: Folder = Field(cast(Place, "runs"), validate_default=True)
+    """A folder that every node sees, or [`s3://BUCKET/PATH`](s3.md)."""
     task: SerializeAsAny[TaskOptions]
     data: Data
     tokenizer: TokenizerSpec | None = None
+    """A hub name, a file, a folder or an earlier stage, or one to train; see
+    [tokenizers](data.md#tokenizers). By default the pretrained model's."""
     model: Model
+    branch: Branch | None = None
     batch: BatchSize = BatchSize()
     train: Training = Training()
     cluster: ClusterOptions = ClusterOptions()
@@ -213,9 +292,10 @@ class Job(Section):
     @field_validator("name")
     @classmethod
     def _names_a_folder(cls, name: str) -> str:
-        if not re.fullmatch(r"[^./\\\x00-\x1f][^/\\\x00-\x1f]{0,79}", name):
-            raise ValueError("it names a folder: up to 80 characters, no slash, no leading dot.")
-        if name in (DATABASE, ARTIFACTS):
+        """A run of a study lies in the study's folder, and so has slashes in its name."""
+        if not all(re.fullmatch(_FOLDER_NAME, part) for part in name.split("/", 2)):
+            raise ValueError(NAMES_A_FOLDER)
+        if name.partition("/")[0] in (DATABASE, ARTIFACTS):
             raise ValueError(f"MLflow keeps its own {name} there. Choose another name.")
         return name
 
@@ -227,7 +307,7 @@ class Job(Section):
             return given
         kind, file = str(given.get("type") or ""), given.get("file")
         if ":" in kind:
-            file = file and str(Path(str(file)).expanduser().resolve())
+            file = file and str(Path(str(place(str(file)))).resolve())
         elif (kind := kind.lower()) not in task_types():
             problem = f"there is no task {kind}." if kind else "this key is missing."
             own = " A task of your own is module:Class." * ("." in kind)
@@ -245,6 +325,11 @@ class Job(Section):
                 "tokenizer",
                 "a fresh model needs one: a hub name, a dict.txt, or {train: wordpiece}. "
                 "Only data of {format: synthetic} has its own.",
+            )
+        if self.branch and self.train.steps is not None and self.train.steps <= self.branch.step:
+            raise bad_key(
+                "train.steps",
+                f"a branch counts on from branch.step, {self.branch.step}. Give more than that.",
             )
         for key in ("tokens", "micro_tokens"):
             if (size := getattr(self.batch, key)) and size < self.longest_example:

@@ -14,15 +14,18 @@ from typing import Any
 
 import orchestrator
 import pipelines
-from orchestrator.job_file import dump_yaml, read_job, validated
+from orchestrator.job_file import read_job
 from orchestrator.local_ray import environment
 from orchestrator.ray_job import SHARED
 from orchestrator.spec import Job
+from orchestrator.study.spec import Study, load
 from orchestrator.terminal import Terminal
-from orchestrator.uploads import copy_inputs, locations
-from pipelines.errors import InputError, JobError, one_line
+from orchestrator.uploads import absolute, copy_inputs, locations, tree_of
+from orchestrator.yaml_text import dump_yaml
+from pipelines.errors import InputError, JobError, hide_passwords, one_line
 from pipelines.places import Place
 from pipelines.sources.discovery import match_files
+from pipelines.storage import content_digest, write_bytes
 
 UPLOAD_BYTES = 64 << 20
 _STOP_SECONDS = 600  # which `ray job stop` then gives the job to save
@@ -37,9 +40,9 @@ _SECRET, _HOOK = ".tracking-uri", "orchestrator.python_on_path.setup"
 
 def submit(file: str, overrides: Sequence[str], address: str, *, wait: bool, install: bool) -> int:
     """Returns the exit code."""
-    terminal, tree = Terminal(), read_job(file, overrides)
-    job = validated(tree, file)
-    _refuse_relative_folders(tree)
+    terminal, job = Terminal(), load(file, overrides)
+    for tree in [read_job(file, overrides)] if isinstance(job, Job) else job.outline_trees():
+        _refuse_relative_folders(tree)
     with tempfile.TemporaryDirectory() as folder:
         entry_point = pack(job, Path(folder), terminal)
         with _explained(address):
@@ -72,9 +75,9 @@ def _refuse_relative_folders(tree: dict[str, Any]) -> None:
             )
 
 
-def pack(job: Job, folder: Path, terminal: Terminal) -> str:
+def pack(job: Job | Study, folder: Path, terminal: Terminal) -> str:
     """Fills the working folder, and returns the command that is to run in it."""
-    tree, room = job.model_dump(mode="json", exclude_unset=True, exclude_none=True), UPLOAD_BYTES
+    tree, room = tree_of(job), UPLOAD_BYTES
     _check(job, tree, terminal)
 
     def fits(key: str, files: Sequence[Place]) -> bool:
@@ -88,38 +91,49 @@ def pack(job: Job, folder: Path, terminal: Terminal) -> str:
     copy_inputs(
         tree, fits, folder / "inputs", lambda copy: f"./{Path(str(copy)).relative_to(folder)}"
     )
-    if job.task.file:
-        tree["task"]["file"] = f"code/{Path(job.task.file).name}"
-        (folder / "code").mkdir()
-        (folder / tree["task"]["file"]).write_bytes(Path(job.task.file).read_bytes())
+    for task in _own_tasks(tree):
+        code = Path(task["file"]).expanduser()
+        task["file"] = f"code/{content_digest(code)}/{code.name}"
+        write_bytes(folder / task["file"], code.read_bytes())
+    uri = (job if isinstance(job, Job) else job.outlines()[0]).tracking.uri
+    if uri:
+        tree["tracking"]["uri"] = hide_passwords(uri)
     (folder / "job.yaml").write_text(dump_yaml(tree), "utf-8")
 
     command = "python -m orchestrator run job.yaml"
-    if job.tracking.uri == tree.get("tracking", {}).get("uri"):
+    if not uri or uri == hide_passwords(uri):
         return command
     # Ray logs a job's command and its environment, so a password travels in a file.
-    (folder / _SECRET).write_text(str(job.tracking.uri), "utf-8")
+    (folder / _SECRET).write_text(uri, "utf-8")
     return f'MLFLOW_TRACKING_URI="$(cat {_SECRET})" {command}'
 
 
-def _check(job: Job, tree: dict[str, Any], terminal: Terminal) -> None:
+def _own_tasks(tree: dict[str, Any]) -> list[dict[str, Any]]:
+    tasks = (layer.get("task") for layer in (tree, *(tree.get("stages") or ())))
+    return [task for task in tasks if isinstance(task, dict) and task.get("file")]
+
+
+def _check(job: Job | Study, tree: dict[str, Any], terminal: Terminal) -> None:
     """As `samestep check` does, unless only the cluster may be able to read an input."""
     from orchestrator.inputs import Inputs
+    from orchestrator.study.rehearsal import rehearsal
 
-    for key, section, name in locations(tree):
-        given = section[name]
-        if given.startswith("s3://") or (given[0] == "/" and not match_files(Path(given))[1]):
+    for key, holder, name in locations(tree):
+        given = absolute(key, holder[name])
+        if "://" in given or (given[0] == "/" and not match_files(Path(given))[1]):
             if Path(given).is_relative_to(Path.cwd()) and Path.cwd() != Path("/"):
                 break  # It is missing from the project, which the check will say.
             terminal.say(f"{key} is not on this machine, so the cluster checks the data.")
             return
-    with (
-        tempfile.TemporaryDirectory() as nothing
-    ):  # The output and the cache are the cluster's too.
+    # The output and the cache are the cluster's too.
+    with tempfile.TemporaryDirectory() as nothing:
+        if isinstance(job, Study):
+            elsewhere = job.overridden({"output": nothing, "data.cache": None})
+            with rehearsal(elsewhere, terminal, sampled=True):
+                return
         data = job.data.model_copy(update={"cache": None})
-        Inputs.sampled(job.model_copy(update={"output": Path(nothing), "data": data})).glance(
-            terminal
-        )
+        here = job.model_copy(update={"output": Path(nothing), "data": data})
+        Inputs.sampled(here).glance(terminal)
 
 
 def _runtime_env(folder: str, install: bool) -> dict[str, Any]:

@@ -3,16 +3,19 @@
 import math
 import time
 from collections.abc import Callable
+from fractions import Fraction
 
 import ray
 
 from orchestrator.autoscaler import Autoscaler, may_autoscale
 from orchestrator.spec import ClusterOptions
 from orchestrator.terminal import Terminal
+from orchestrator.training.process import ENVIRONMENT
 from pipelines.errors import InputError, JobError
 
 _CPUS_PER_WORKER = 2  # where there is a choice: one to train on, and one for the feed
 _MOST_WORKERS_PER_CPU = 4
+_RUNS_PER_NODE = 2  # without GPUs: one trains while the other starts, evaluates or saves
 _SETTLE_SECONDS = 10  # Nodes come in groups, and resources that were given back take a moment.
 _SAY_SECONDS, _LOOK_SECONDS = 60, 2
 
@@ -20,7 +23,7 @@ _SAY_SECONDS, _LOOK_SECONDS = 60, 2
 class Supply:
     def __init__(self, options: ClusterOptions, terminal: Terminal, *, trains: bool) -> None:
         """Refuses a job that the cluster could never train."""
-        self._patience, self._terminal = options.wait, terminal
+        self._patience, self._threads, self._terminal = options.wait, options.threads, terminal
         self._autoscaler = Autoscaler() if may_autoscale() else None
         gpus, workers = _total("GPU"), options.workers or (1, max(1, _total("GPU")))
         self._least, self._most = (workers, workers) if isinstance(workers, int) else workers
@@ -28,6 +31,7 @@ class Supply:
         self._each = 1 if self.resource == "GPU" else _CPUS_PER_WORKER
         self._needed = self._least * self._each
         self._looked = self._short_since = math.inf
+        self._share, self.environment = Fraction(1), ENVIRONMENT
         if not trains or self._needed <= (total := _total(self.resource)):
             return
         if self.resource == "CPU" and not self._could_grow("CPU", self._needed):
@@ -38,6 +42,25 @@ class Supply:
                 f"cluster.workers: {self._least} need {self._needed} {self.resource}s{fewest}. The "
                 f"cluster has {total}, and cannot grow to that. Lower it, or add nodes."
             )
+
+    def take_share(self, runs: int) -> Fraction:
+        """Settles how much of the cluster the job takes while so many runs, itself too, want it."""
+        if runs == 1:
+            return self._share
+        total = max(1, _total(self.resource))
+        if self.resource == "GPU":
+            self._most = min(self._most, max(self._least, total // runs))
+            share = Fraction(self._most, total)
+        elif threads := self._threads:
+            share = Fraction(self._workers_for(total) * threads, total)
+        else:
+            # Fewer threads would round otherwise, and a run must end as it would alone. So runs
+            # take turns on the cores, where a thread that spins as it waits would waste them.
+            nodes = sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes()) or 1
+            share = Fraction(min(self._workers_for(total), nodes), nodes * _RUNS_PER_NODE)
+            self.environment = ENVIRONMENT | {"OMP_WAIT_POLICY": "PASSIVE"}
+        self._share = min(share, Fraction(1))
+        return self._share
 
     def await_a_cpu(self) -> None:
         self._await("CPU", 1, lambda: _total("CPU"), "to prepare the data", lambda: None)
@@ -66,7 +89,7 @@ class Supply:
 
     def for_each(self, workers: int) -> dict[str, float]:
         """Workers that reserved every CPU would starve their feed. Threads do not go by this."""
-        cpus = int(min(1, _total("CPU") / 2 / workers) * 1000) / 1000
+        cpus = int(min(1, _total("CPU") * float(self._share) / 2 / workers) * 1000) / 1000
         return {"CPU": cpus} | ({"GPU": 1} if self.resource == "GPU" else {})
 
     def _usable(self, held: int = 0) -> int:

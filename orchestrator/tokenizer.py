@@ -13,7 +13,8 @@ import transformers
 
 from orchestrator.spec import readable
 from pipelines.errors import InputError, one_line
-from pipelines.sources.lines import read_whole
+from pipelines.sources.compression import plain_name
+from pipelines.sources.lines import TextFile
 from pipelines.tokenization import BERT_TOKENS, FAIRSEQ_TOKENS, Tokenizer
 from pipelines.vocabularies import add_frame, for_synthetic, from_dictionary
 
@@ -21,6 +22,7 @@ StockTokenizer = Any  # transformers.PreTrainedTokenizerFast, which takes second
 
 _ROLES = ("pad", "unk", "cls", "sep", "mask", "bos", "eos")
 _DICTIONARIES = ("vocab.txt", "dict.txt")
+_MAX_DEFINITION_BYTES = 256 << 20
 _TARGET_FOLDER = "target_tokenizer"
 
 
@@ -59,9 +61,9 @@ def open_tokenizer(location: str, key: str = "tokenizer") -> StockTokenizer:
             if (path / name).exists():
                 return open_tokenizer(str(path / name), key)
         raise InputError(f"{key}: {path} holds no tokenizer.json, vocab.txt or dict.txt.")
-    if path.suffix.lower() != ".json":
+    if plain_name(path).suffix.lower() != ".json":
         return as_stock(from_dictionary(path))
-    definition = "\n".join(read_whole(path))
+    definition = TextFile(path).whole(_MAX_DEFINITION_BYTES, "Is it a tokenizer.json?")
     try:
         backend = tokenizers.Tokenizer.from_str(definition)
     except Exception as error:  # tokenizers raises nothing more specific

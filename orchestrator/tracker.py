@@ -1,75 +1,81 @@
 """Bringing a run's journal to MLflow, in a thread, so that no server can hold training up."""
 
 import logging
+import math
 import os
-import platform
 import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from importlib.metadata import PackageNotFoundError, version
+from collections.abc import Callable
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from orchestrator import ray_job
 from orchestrator.curves import Curves
-from orchestrator.job_file import to_yaml
-from orchestrator.spec import Job, flatten
+from orchestrator.tasks import Table
 from orchestrator.terminal import Terminal
-from orchestrator.tracking import SETTINGS, artifact_root, tracking_uri
+from orchestrator.tracking import SETTINGS, Address
 from orchestrator.training.journal import Journal
 from pipelines.errors import one_line
 
 if TYPE_CHECKING:
     from orchestrator.mlflow_entry import Entry
 
-_PACKAGES = ("samestep", "torch", "transformers", "tokenizers", "ray", "pyarrow", "numpy", "mlflow")
-_ROWS_AT_ONCE = 1000
+_ROWS_AT_ONCE, _SAMPLED_EVALUATIONS = 1000, 50
 _POLL_SECONDS, RETRY_SECONDS = 1.0, 10.0
 SILENCE_SECONDS = 15.0  # for which a job that has ended waits for a server's answer
+
+
+Call = Callable[["Entry"], object]
 
 
 class Tracker:
     """Whatever it could not send follows from the run's folder, so a later one sends it."""
 
-    def __init__(
-        self, job: Job, identity: str, known_id: str | None, journal: Journal, terminal: Terminal
-    ) -> None:
+    def __init__(self, address: Address, known_id: str | None, terminal: Terminal) -> None:
         os.environ.update({name: os.environ.get(name, value) for name, value in SETTINGS.items()})
         from orchestrator.mlflow_entry import Entry
 
         logging.getLogger("mlflow").setLevel(logging.ERROR)
-        self._uri, self._steps = tracking_uri(job), job.train.steps or 0
-        self._open = lambda: Entry(self._uri, job, identity, known_id, artifact_root(job))
-        self._journal, self._terminal = journal, terminal
+        self._uri, self._open, self._terminal = (
+            address.uri,
+            lambda: Entry(address, known_id),
+            terminal,
+        )
         self._entry: Entry | None = None
-        self._calls: list[Callable[[Entry], None]] = []
+        self._journal: Journal | None = None
+        self._calls: list[Call] = []
         self._status, self._ends, self._answered = "running", threading.Event(), time.monotonic()
         self._is_down = self._has_sent_all = False
+
+    def follow(self, journal: Journal, steps: int) -> None:
+        self._journal, self._steps = journal, steps
 
     def start(self, on_open: Callable[[str], None]) -> None:
         """`on_open` gets the entry's id, from the other thread."""
         self._thread = threading.Thread(target=self._keep_sending, args=[on_open], daemon=True)
         self._thread.start()
 
-    def describe(self, job: Job, data: Mapping[str, Any], signatures: Mapping[str, str]) -> None:
-        settings = flatten(job.to_plain()) | flatten(dict(data), "data.")
-        tags = {f"signature.{metric}": signature for metric, signature in signatures.items()}
-        tags["version.python"] = platform.python_version()
-        for package in _PACKAGES:
-            with suppress(PackageNotFoundError):  # A submitted Samestep is not installed.
-                tags[f"version.{package}"] = version(package)
-        if job_id := ray_job.job_id():
-            tags["ray.job_id"] = job_id
-        self._calls.append(lambda entry: entry.describe(settings, tags))
-        self.attach("job.yaml", to_yaml(job))
+    def send(self, call: Call) -> None:
+        """It is made again if it fails, and so must do no harm twice."""
+        self._calls.append(call)
+
+    def upload(self, call: Call) -> None:
+        """As `send`, for one that may take long. Its connection has a time-out of its own."""
+
+        def patiently(entry: "Entry") -> None:
+            self._answered = math.inf
+            try:
+                call(entry)
+            finally:
+                self._answered = time.monotonic()
+
+        self.send(patiently)
 
     def attach(self, name: str, content: Any) -> None:
-        self._calls.append(lambda entry: entry.attach(name, content))
+        self.send(lambda entry: entry.attach(name, content))
 
     def close(self, status: str) -> bool:
         """Tries once more, and says whether MLflow now has everything."""
-        self._status, self._answered = status, time.monotonic()
+        self._status, self._answered = status, max(self._answered, time.monotonic())
         self._ends.set()
         while self._thread.is_alive() and (
             self._uri.startswith("sqlite") or time.monotonic() < self._answered + SILENCE_SECONDS
@@ -107,7 +113,8 @@ class Tracker:
             on_open((entry := self._open()).id)
             entry.set_status("running")
             self._rewinds = -1
-        self._send_curves(entry)
+        if self._journal:
+            self._send_journal(entry, self._journal)
         self._entry, errors = entry, []
         # An artifact store that is down must not keep the parameters or the status back.
         for call in list(self._calls):
@@ -123,14 +130,26 @@ class Tracker:
         if errors:
             raise errors[0]
 
-    def _send_curves(self, entry: "Entry") -> None:
+    def _send_journal(self, entry: "Entry", journal: Journal) -> None:
+        has_samples = False
         while True:
             self._answered = time.monotonic()
-            with self._journal.lock:
-                if self._rewinds != self._journal.rewinds:
-                    self._rewinds = self._journal.rewinds
-                    self._reader, self._curves = self._journal.reader(), Curves(self._steps)
+            with journal.lock:
+                if self._rewinds != journal.rewinds:
+                    self._rewinds, self._reader = journal.rewinds, journal.reader()
+                    self._curves, self._samples = Curves(self._steps), dict[int, list[Any]]()
                 rows = list(islice(self._reader.new_rows(), _ROWS_AT_ONCE))
             entry.log([(row["step"], self._curves.add(row)) for row in rows])
+            for row in (row for row in rows if row.get("samples")):
+                self._samples[row["step"]], has_samples = row["samples"], True
             if len(rows) < _ROWS_AT_ONCE:
-                return
+                break
+        if has_samples and self._send_samples not in self._calls:
+            self.send(self._send_samples)
+
+    def _send_samples(self, entry: "Entry") -> None:
+        """The newest first, and of a long run's evaluations only some."""
+        steps = sorted(self._samples, reverse=True)
+        steps = steps[:: math.ceil(len(steps) / _SAMPLED_EVALUATIONS) or 1]
+        if rows := [{"step": step, **row} for step in steps for row in self._samples[step]]:
+            entry.attach("samples.json", Table.of(rows))

@@ -2,7 +2,9 @@
 
 import os
 import sys
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 from orchestrator.spec import ARTIFACTS, DATABASE, Job
 from orchestrator.terminal import Terminal
@@ -19,6 +21,24 @@ SETTINGS = {
 }
 
 
+@dataclass(frozen=True)
+class Address:
+    """Of a run or a study in MLflow."""
+
+    uri: str = field(repr=False)
+    experiment: str
+    artifacts: Place | None  # None if a server chooses the place
+    name: str
+    identity: str  # by which it is found again, whether or not its id was ever recorded
+    parent: "Address | None" = None
+
+    @classmethod
+    def of(cls, job: Job, identity: str, study: "Address | None" = None) -> Self:
+        name = job.name.partition("/")[2] if study else job.name
+        store = tracking_uri(job), job.tracking.experiment, artifact_root(job)
+        return cls(*store, name, identity, study)
+
+
 def tracking_uri(job: Job) -> str:
     """With its password, which a stored job lacks and the environment may then supply."""
     given, preset = job.tracking.uri, os.environ.get("MLFLOW_TRACKING_URI")
@@ -28,7 +48,6 @@ def tracking_uri(job: Job) -> str:
 
 
 def artifact_root(job: Job) -> Place | None:
-    """None if a server chooses the place."""
     if (uri := tracking_uri(job)) == local_uri(_local_output(job)):
         return _local_output(job) / ARTIFACTS
     is_database = uri.startswith(("sqlite", "postgresql", "mysql", "mssql"))

@@ -13,6 +13,7 @@ from pipelines.errors import InputError, listing, one_line, suggest
 from pipelines.storage import content_digest, digest
 
 _NAME = re.compile(r"\w+(\.\w+)*:\w+")
+_MARKS = ("run.json", "study.json", "MLmodel")  # of folders that Samestep wrote
 _PREFIX = "samestep_task_"
 
 
@@ -43,6 +44,16 @@ def load_task(kind: str, file: str | None) -> type[Task]:
     return task
 
 
+def require_task_file(file: object, stored_in: object) -> None:
+    """A path that depends on where we stand could lead to code that came along with a model."""
+    if file is None:
+        return
+    if str(Path(str(file)).resolve()) != file:
+        raise InputError(f"{stored_in}, task.file: give its real, absolute path.")
+    if not Path(str(file)).exists():
+        raise InputError(f"task.file: {file} does not exist. Give it with --task-file.")
+
+
 def code_digest(task: Task) -> str:
     return content_digest(Path(inspect.getfile(type(task))))
 
@@ -66,7 +77,8 @@ def _run(path: Path) -> ModuleType:
     if not path.is_file():
         raise InputError(f"task.file: {path} does not exist. Restore it, or give its new place.")
     # A run may have come from anyone, and using its model must not run their code.
-    if any((folder / "run.json").exists() for folder in path.resolve().parents):
+    marks = (folder / mark for folder in path.resolve().parents for mark in _MARKS)
+    if any(mark.exists() for mark in marks):
         raise InputError(
             f"task.file: {path} lies in a run, where no code is executed. Move it out."
         )

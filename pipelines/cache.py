@@ -2,7 +2,7 @@
 
     shards/KEY.arrow     the examples of one piece of one file, a record batch for each block
     shards/KEY.json      that shard's blocks and tally; it marks the shard as whole
-    corpora/KEY.arrow    a row for each block of a data set; written last
+    corpora/KEY.arrow    a row for each block of a data set, and each source's tally; written last
 
 Every name is a digest of what went in, so nothing is ever stale and writers need no lock.
 """
@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -54,6 +54,15 @@ class DamagedCache(JobError):
 
 
 @dataclass(frozen=True)
+class Part:
+    """What one source gave to a corpus."""
+
+    key: str  # of its files
+    blocks: int
+    tally: Tally
+
+
+@dataclass(frozen=True)
 class Corpus:
     """A data set's examples in the cache. Only a name: each process loads what it needs."""
 
@@ -62,7 +71,7 @@ class Corpus:
 
     @classmethod
     def of(cls, cache: Place, data: Dataset, recipe: Recipe) -> "Corpus":
-        return cls(cache, digest(FORMAT, data.key, recipe.key))
+        return cls(cache, digest(FORMAT, data.key, data.file_counts, recipe.key))
 
     @property
     def manifest(self) -> Place:
@@ -70,16 +79,41 @@ class Corpus:
 
     @property
     def blocks(self) -> pa.Table:
-        return _read_manifest(self)
+        return _read_manifest(self)[0]
+
+    @property
+    def sources(self) -> list[Part]:
+        return _read_manifest(self)[1]
 
     @property
     def digest(self) -> str:
         """Names the examples themselves, whatever their files are called and whenever written."""
-        return hashlib.sha256(self.blocks["checksum"].to_numpy()).hexdigest()[:32]
+        return self._digest_of(range(len(self.sources)))
+
+    @property
+    def tally(self) -> Tally:
+        return Tally.total(source.tally for source in self.sources)
 
     @property
     def statistics(self) -> dict[str, Any]:
-        return Tally.from_json(json.loads(self.blocks.schema.metadata[b"tally"])).report()
+        return self.tally.report()
+
+    def blocks_of(self, sources: range) -> slice:
+        counts = [source.blocks for source in self.sources]
+        return slice(sum(counts[: sources.start]), sum(counts[: sources.stop]))
+
+    def sources_of(self, blocks: np.ndarray) -> np.ndarray:
+        ends = np.cumsum([source.blocks for source in self.sources])
+        return np.searchsorted(ends, blocks, side="right").astype(np.int32)
+
+    def names_of(self, groups: Sequence[range]) -> list[str]:
+        """Two digests of those sources: of their examples, and of their files however encoded."""
+        keys = [[self.sources[source].key for source in group] for group in groups]
+        return [digest(list(map(self._digest_of, groups))), digest(keys)]
+
+    def _digest_of(self, sources: range) -> str:
+        checksums = self.blocks["checksum"].to_numpy()[self.blocks_of(sources)]
+        return hashlib.sha256(checksums).hexdigest()[:32]
 
     def is_built(self) -> bool:
         try:
@@ -104,33 +138,43 @@ class Corpus:
 
 
 def build(cache: Place, data: Dataset, recipe: Recipe, mapper: Mapper = map) -> Corpus:
-    """Encodes the pieces that the cache lacks, and returns the corpus."""
-    corpus = Corpus.of(cache, data, recipe)
+    return prepare(cache, data, recipe, mapper)[0]
+
+
+def prepare(cache: Place, data: Dataset, recipe: Recipe, mapper: Mapper) -> tuple[Corpus, int]:
+    """Encodes the pieces that the cache lacks. Returns the corpus, and how many tokens are new."""
+    corpus, new_tokens = Corpus.of(cache, data, recipe), 0
     if corpus.is_built():
-        return corpus
+        for source, part in enumerate(corpus.sources):
+            data.limit_malformed(source, part.tally.malformed)
+        return corpus, new_tokens
     remove_partial(cache / "shards", _ABANDONED_SECONDS)
-    encoding = recipe.key
-    pieces = [
-        (digest(FORMAT, file_key, piece.span, encoding), piece)
-        for file, file_key in zip(data.files, data.file_keys, strict=True)
-        for piece in data.cut(file)
-    ]
+    encoding, keys = recipe.key, list[list[str]]([] for _ in data.file_counts)
+    pieces = []
+    for file, file_key in zip(data.files, data.file_keys, strict=True):
+        keys[file.source].append(file_key)
+        pieces += [(digest(FORMAT, file_key, one.span, encoding), one) for one in data.cut(file)]
     # Small files travel together, as a task costs more than tokenizing one of them.
     tasks = list(group(pieces, lambda item: item[1].file.size, PIECE_BYTES))
-    blocks, tally = [], Tally()
-    for shards in mapper(partial(_ensure_shards, cache, recipe), tasks):
-        for shard in shards:
-            blocks.append(pa.RecordBatch.from_pylist(shard["blocks"], BLOCKS))
-            tally.add(Tally.from_json(shard["tally"]))
-    require_examples(data, tally)
+    blocks, counts, tallies = [], [0] * len(keys), [Tally() for _ in keys]
+    shards = chain.from_iterable(mapper(partial(_ensure_shards, cache, recipe), tasks))
+    for (shard, is_new), (_, piece) in zip(shards, pieces, strict=True):
+        source, tally = piece.file.source, Tally.from_json(shard["tally"])
+        blocks.append(pa.RecordBatch.from_pylist(shard["blocks"], BLOCKS))
+        counts[source] += len(shard["blocks"])
+        tallies[source].add(tally)
+        new_tokens += is_new * tally.tokens
+        data.limit_malformed(source, tallies[source].malformed)
+    require_examples(data, Tally.total(tallies))
 
-    write_manifest(corpus, pa.concat_batches(blocks), tally)
-    return corpus
+    parts = list(map(Part, map(digest, keys), counts, tallies))
+    write_manifest(corpus, pa.concat_batches(blocks), parts)
+    return corpus, new_tokens
 
 
-def write_manifest(corpus: Corpus, blocks: pa.RecordBatch, tally: Tally) -> None:
-    counted = json.dumps(tally.to_json())
-    metadata = {"format": str(FORMAT), "tally": counted, "seal": _seal(blocks, counted)}
+def write_manifest(corpus: Corpus, blocks: pa.RecordBatch, sources: Sequence[Part]) -> None:
+    listed = json.dumps([vars(one) | {"tally": one.tally.to_json()} for one in sources])
+    metadata = {"format": str(FORMAT), "sources": listed, "seal": _seal(blocks, listed)}
     manifest = blocks.replace_schema_metadata(metadata)
     with atomic(corpus.manifest) as path, pa.ipc.new_file(path, manifest.schema) as writer:
         writer.write(manifest)
@@ -159,10 +203,10 @@ def _marker(cache: Place, key: str) -> Place:
 
 def _ensure_shards(
     cache: Place, recipe: Recipe, pieces: Sequence[tuple[str, Piece]]
-) -> list[dict[str, Any]]:
-    return [
-        _described(cache, key) or _write_shard(cache, key, piece, recipe) for key, piece in pieces
-    ]
+) -> list[tuple[dict[str, Any], bool]]:
+    """Each one's description, and whether it is new."""
+    found = ((_described(cache, key), key, piece) for key, piece in pieces)
+    return [(old or _write_shard(cache, key, piece, recipe), not old) for old, key, piece in found]
 
 
 def _described(cache: Place, key: str) -> dict[str, Any] | None:
@@ -180,6 +224,7 @@ def _write_shard(cache: Place, key: str, piece: Piece, recipe: Recipe) -> dict[s
         for records in piece.read():
             examples, counted = recipe.encode(records)
             tally.add(counted)
+            tally.malformed += records.malformed
             yield examples
 
     with atomic(_shard(cache, key)) as path, path.open("wb") as sink:
@@ -222,9 +267,9 @@ def _checksum(block: Examples) -> int:
     return crc
 
 
-def _seal(blocks: pa.RecordBatch, tally: str) -> str:
+def _seal(blocks: pa.RecordBatch, sources: str) -> str:
     """A wrong count would shift the order. A wrong name shows anyway, as a missing shard."""
-    return digest(_checksum(blocks.drop_columns("shard")), tally)
+    return digest(_checksum(blocks.drop_columns("shard")), sources)
 
 
 def _read_blocks(cache: Place, rows: Sequence[dict[str, Any]]) -> list[Examples]:
@@ -239,14 +284,15 @@ def _read_blocks(cache: Place, rows: Sequence[dict[str, Any]]) -> list[Examples]
 
 
 @lru_cache(maxsize=8)
-def _read_manifest(corpus: Corpus) -> pa.Table:
+def _read_manifest(corpus: Corpus) -> tuple[pa.Table, list[Part]]:
     with _checked(corpus.manifest) as reader:
         blocks = reader.get_batch(0)
         blocks.validate(full=True)
         metadata = blocks.schema.metadata
-        if _seal(blocks, metadata[b"tally"].decode()) != metadata[b"seal"].decode():
+        if _seal(blocks, listed := metadata[b"sources"].decode()) != metadata[b"seal"].decode():
             raise ValueError("wrong seal")
-    return pa.table(blocks)
+    sources = (Part(**s | {"tally": Tally.from_json(s["tally"])}) for s in json.loads(listed))
+    return pa.table(blocks), list(sources)
 
 
 @contextmanager

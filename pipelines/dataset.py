@@ -1,10 +1,11 @@
 """The records that a job trains or validates on: which files, and which share of them."""
 
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from typing import Self
 
 import numpy as np
@@ -44,8 +45,11 @@ class Piece:
     share: Share | None
 
     def read(self) -> Iterator[Records]:
-        chunks = FORMATS[self.file.format].read(self.file, self.span)
-        return map(self.share.select, chunks) if self.share else chunks
+        malformed: list[str] = []
+        for records in FORMATS[self.file.format].read(self.file, self.span):
+            malformed += records.malformed
+            self.file.limit_malformed(malformed)
+            yield self.share.select(records) if self.share else records
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ class Dataset:
     ) -> Self:
         """Columns that a source leaves open are looked for first under their `training` names."""
         files: list[File] = []
-        for source in sources:
+        for number, source in enumerate(sources):
             fields, known = fields_of(source), training or (files[0].columns if files else {})
             if known and fields.get(TEXT) and (PAIR in fields) != (PAIR in known):
                 kind = (
@@ -73,13 +77,18 @@ class Dataset:
                 raise InputError(f"{name}: the training data holds {kind}.")
             if PAIR in known:
                 fields = {**fields, PAIR: fields.get(PAIR)}
-            files += discover(source, Wanted(fields, known), name)
+            files += discover(source, number, Wanted(fields, known), name)
         return cls(name, tuple(files))
 
     @property
     def columns(self) -> Mapping[str, str]:
         """The first file's, by which other data is read."""
         return self.files[0].columns
+
+    @cached_property
+    def file_counts(self) -> list[int]:
+        """Of each source."""
+        return list(Counter(file.source for file in self.files).values())
 
     @cached_property
     def file_keys(self) -> tuple[str, ...]:
@@ -96,10 +105,16 @@ class Dataset:
         spans = islice(FORMATS[file.format].cut(file, PIECE_BYTES), limit)
         return [Piece(file, span, self.share) for span in spans]
 
+    def limit_malformed(self, source: int, malformed: Sequence[str]) -> None:
+        self.files[sum(self.file_counts[:source])].limit_malformed(malformed)
+
     def records(self) -> Iterator[Records]:
+        malformed: list[list[str]] = [[] for _ in self.file_counts]
         for file in self.files:
-            for piece in self.cut(file):
-                yield from piece.read()
+            for records in chain.from_iterable(piece.read() for piece in self.cut(file)):
+                malformed[file.source] += records.malformed
+                file.limit_malformed(malformed[file.source])
+                yield records
 
     def sample(self, size: int) -> Iterator[Records]:
         """About `size` bytes of text from all over the data; all of it if there is less."""

@@ -7,14 +7,13 @@ with a row for each step.
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import pairwise
 from math import ceil
 
 import numpy as np
 import pyarrow as pa
 
-from pipelines.draws import mix
+from pipelines.draws import Draws, mix
 from pipelines.order import Order
 from pipelines.ragged import Ragged
 from pipelines.recipes import Examples, Recipe
@@ -30,6 +29,7 @@ class Batch:
 
     step: int
     examples: Examples
+    source_tokens: Sequence[int] = ()  # of the whole step, where there are several sources
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,9 @@ class Feed:
     steps: range
     ranks: int = 1
 
-    @cached_property
+    @property
     def step_tokens(self) -> float:
-        order = self.order
-        return order.size * int(order.corpus.sizes("tokens").sum()) / order.epoch_size
+        return self.order.step_tokens
 
     @property
     def stretch_steps(self) -> int:
@@ -67,26 +66,29 @@ class Feed:
         return replace(self, steps=range(step + 1, self.steps.stop)[:most])
 
     def global_batch(self, step: int) -> Examples:
-        return self.recipe.collate(*self.order.select(step))
+        return next(self._global_batches(range(step, step + 1)))[0]
 
     def stretch(self, index: int) -> list[pa.Table]:
         """By rank."""
         steps = self.steps[index * self.stretch_steps : (index + 1) * self.stretch_steps]
-        dealt = [deal(batch, self.ranks) for batch in self._global_batches(steps)]
-        return [_rows(steps, rank, shares) for rank, shares in enumerate(zip(*dealt, strict=True))]
+        dealt, source_tokens = [], []
+        for batch, tokens in self._global_batches(steps):
+            dealt.append(deal(batch, self.ranks))
+            source_tokens.append(tokens)
+        by_rank = enumerate(zip(*dealt, strict=True))
+        return [_rows(steps, rank, shares, source_tokens) for rank, shares in by_rank]
 
     def receive(self, rows: Iterable[pa.Table], rank: int) -> Iterator[Batch]:
         """Unpacks a rank's rows. Ray promises no order, so each must prove to be the one due."""
         due = iter(self.steps)
         for table in rows:
-            for step, owner, examples in zip(
-                *table.select(["step", "rank", "examples"]).columns, strict=True
-            ):
+            for step, owner, examples, source_tokens in zip(*table.columns, strict=True):
                 if (step.as_py(), owner.as_py()) != (expected := next(due, None), rank):
                     raise RuntimeError(
                         f"Rank {rank} expected step {expected}, but got rank {owner}'s step {step}."
                     )
-                yield Batch(step.as_py(), pa.RecordBatch.from_struct_array(examples.values))
+                share = pa.RecordBatch.from_struct_array(examples.values)
+                yield Batch(step.as_py(), share, source_tokens.as_py())
         if (missing := next(due, None)) is not None:
             raise RuntimeError(f"The feed of rank {rank} ended before step {missing}.")
 
@@ -94,22 +96,30 @@ class Feed:
         """A rank's batches, made in this process."""
         return self.receive((self.stretch(index)[rank] for index in range(self.stretches)), rank)
 
-    def _global_batches(self, steps: range) -> Iterator[Examples]:
-        """NumPy's calls cost more than a small step's work, so such steps share them where safe."""
-        each = int(_COLLATED_TOKENS / self.step_tokens)
-        if each < 2 or not hasattr(self.recipe.collate, "by_example"):
-            yield from map(self.global_batch, steps)
-            return
+    def _global_batches(self, steps: range) -> Iterator[tuple[Examples, list[int]]]:
+        """Each with its tokens by source.
+
+        NumPy's calls cost more than a small step's work, so such steps share them where safe.
+        """
+        may_share = hasattr(self.recipe.collate, "by_example")
+        each = max(1, int(_COLLATED_TOKENS / self.step_tokens) * may_share)
+        sources = len(self.order.corpus.sources)
         for start in range(0, len(steps), each):
-            examples, draws, ends = self.order.select_all(steps[start : start + each])
-            collated = self.recipe.collate(examples, draws)
-            yield from (collated[first:end] for first, end in pairwise([0, *ends]))
+            taken = self.order.select(some := steps[start : start + each])
+            collated = self.recipe.collate(taken.examples, Draws(taken.keys))
+            lengths = taken.examples["length"].to_numpy()
+            for first, end in pairwise(np.searchsorted(taken.steps, range(len(some) + 1)).tolist()):
+                tokens = np.bincount(taken.sources[first:end], lengths[first:end], sources)
+                yield collated[first:end], tokens.astype(int).tolist() if sources > 1 else []
 
 
-def _rows(steps: range, rank: int, shares: Sequence[Examples]) -> pa.Table:
+def _rows(
+    steps: range, rank: int, shares: Sequence[Examples], source_tokens: list[list[int]]
+) -> pa.Table:
     offsets = pa.array(np.cumsum([0, *map(len, shares)]), pa.int32())
     examples = pa.ListArray.from_arrays(offsets, pa.concat_batches(shares).to_struct_array())
-    return pa.table({"step": list(steps), "rank": [rank] * len(steps), "examples": examples})
+    columns = {"step": list(steps), "rank": [rank] * len(steps), "examples": examples}
+    return pa.table(columns | {"source_tokens": source_tokens})
 
 
 def deal(examples: Examples, ranks: int) -> list[Examples]:

@@ -1,4 +1,4 @@
-"""Files on this machine's disk, for what S3 cannot do: be mapped to memory, or be appended to."""
+"""Files on this machine, for what a store cannot do: be mapped to memory, or be appended to."""
 
 import os
 import tempfile
@@ -9,13 +9,14 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from pipelines.places import Place, S3Path
+from pipelines.places import Place
+from pipelines.remote import RemotePath, WebPath
 from pipelines.storage import atomic, digest, sync
 
 
 def on_disk(place: Place) -> Path:
-    """A file or folder as it is. One on S3 is downloaded, once for each machine and content."""
-    if not isinstance(place, S3Path):
+    """A file or folder as it is. A remote one is downloaded, once for each machine and content."""
+    if not isinstance(place, RemotePath):
         return place
     files = [place] if place.is_file() else sorted(p for p in place.glob("**") if p.is_file())
     if not files:
@@ -33,6 +34,11 @@ def on_disk(place: Place) -> Path:
     return copy / place.relative_to(place.parent)
 
 
+def readable_in_parts(file: Place) -> Place:
+    """Many web servers give only whole files."""
+    return on_disk(file) if isinstance(file, WebPath) else file
+
+
 @dataclass(frozen=True)
 class Growing:
     """A file that is appended to at `path`, and that `store` keeps at `place`."""
@@ -41,7 +47,7 @@ class Growing:
     path: Path
 
     def store(self) -> None:
-        if isinstance(self.place, S3Path):
+        if isinstance(self.place, RemotePath):
             self.place.upload(self.path)
         else:
             sync(self.path)
@@ -50,7 +56,7 @@ class Growing:
 @contextmanager
 def growing(place: Place) -> Iterator[Growing]:
     with tempfile.TemporaryDirectory() as scratch:
-        if isinstance(place, S3Path):
+        if isinstance(place, RemotePath):
             file = Growing(place, Path(scratch, place.name))
             if place.exists():
                 place.download(file.path)

@@ -1,156 +1,90 @@
-"""Where a file is: on a disk, or on S3. Both kinds answer to the same part of pathlib."""
+"""Where a file is: on a disk, or in a store. Both kinds answer to the same part of pathlib."""
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from functools import cache
-from io import BufferedReader
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 import pyarrow as pa
-import pyarrow.fs
-from fsspec.utils import glob_translate
-from pyarrow.fs import FileInfo, FileSelector, FileType
 
-_READ_BYTES, _THREADS = 1 << 20, 16
+from pipelines.errors import hide_passwords
+from pipelines.remote import GcsPath, HubPath, RemotePath, S3Path, Unreachable, WebPath
+
+_THREADS, _MAX_NAME_BYTES = 16, 255
+_URL = re.compile(r"(\w[\w+]+):/(/?)(.*)", re.DOTALL)
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-
-class Status(NamedTuple):
-    st_size: int
-    st_mtime_ns: int
+Place: TypeAlias = Path | RemotePath
 
 
-@dataclass(frozen=True, order=True)
-class S3Path:
-    """Credentials, the region and AWS_ENDPOINT_URL come from each process's environment."""
-
-    key: PurePosixPath  # with the bucket
-    listed: Status | None = field(default=None, compare=False)  # which saves asking again
-
-    def __str__(self) -> str:
-        return f"s3://{self.key}"
-
-    def __truediv__(self, name: str | PurePosixPath) -> "S3Path":
-        return S3Path(self.key / name)
-
-    @property
-    def system(self) -> pyarrow.fs.S3FileSystem:
-        return _file_system(self.key.parts[0], os.environ.get("AWS_ENDPOINT_URL"))
-
-    @property
-    def bucket(self) -> "S3Path":
-        return S3Path(PurePosixPath(self.key.parts[0]))
-
-    @property
-    def name(self) -> str:
-        return self.key.name
-
-    @property
-    def suffix(self) -> str:
-        return self.key.suffix
-
-    @property
-    def parents(self) -> list["S3Path"]:
-        return [S3Path(parent) for parent in self.key.parents[:-1]]
-
-    @property
-    def parent(self) -> "S3Path":
-        return next(iter(self.parents), self)
-
-    def relative_to(self, other: "Place") -> PurePosixPath:
-        return self.key.relative_to(str(other).removeprefix("s3://"))
-
-    def as_uri(self) -> str:
-        return str(self)
-
-    def exists(self) -> bool:
-        return self._info().type != FileType.NotFound
-
-    def is_file(self) -> bool:
-        return bool(self.listed) or self._info().type == FileType.File
-
-    def is_dir(self) -> bool:
-        return not self.listed and self._info().type == FileType.Directory
-
-    def stat(self) -> Status:
-        if status := self.listed or _status(self._info()):
-            return status
-        raise FileNotFoundError(f"{self} does not exist")
-
-    def etag(self) -> str:
-        """S3's own digest of the object."""
-        with self.system.open_input_file(str(self.key)) as stream:
-            return str(stream.metadata()["ETag"].decode())
-
-    def iterdir(self, *, recursive: bool = False) -> Iterator["S3Path"]:
-        selector = FileSelector(str(self.key), allow_not_found=True, recursive=recursive)
-        for info in self.system.get_file_info(selector):
-            yield S3Path(PurePosixPath(info.path), _status(info))
-
-    def glob(self, pattern: str) -> Iterator["S3Path"]:
-        matches = re.compile(glob_translate(pattern)).match
-        below = self.iterdir(recursive="/" in pattern or "**" in pattern)
-        return (path for path in below if matches(str(path.relative_to(self))))
-
-    def open(self, mode: Literal["rb"]) -> BinaryIO:
-        return BufferedReader(open_arrow(self), _READ_BYTES)
-
-    def read_bytes(self) -> bytes:
-        with open_arrow(self) as stream:
-            return bytes(stream.read())
-
-    def read_text(self, encoding: str) -> str:
-        return self.read_bytes().decode(encoding)
-
-    def upload(self, file: Path) -> None:
-        """The object appears whole, or not at all."""
-        _copy(str(file), pyarrow.fs.LocalFileSystem(), str(self.key), self.system)
-
-    def download(self, file: Path) -> None:
-        _copy(str(self.key), self.system, str(file), pyarrow.fs.LocalFileSystem())
-
-    def _info(self) -> FileInfo:
-        return self.system.get_file_info(str(self.key))
+def place(given: "str | os.PathLike[str] | RemotePath") -> Place:
+    """From what a user wrote, to an absolute place that can be written. Raises ValueError."""
+    if not (url := _URL.fullmatch(str(given))):
+        return _on_a_disk(str(given))
+    if (scheme := url[1].lower()) != "s3":
+        raise ValueError(f"{scheme}:// cannot be used here. Give a path, or s3://BUCKET/PATH.")
+    secrets = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and a server in AWS_ENDPOINT_URL"
+    return S3Path(_in_a_bucket(url, secrets))
 
 
-Place: TypeAlias = Path | S3Path
+def source_place(given: str) -> Place:
+    """Likewise for data, which is only read."""
+    if not (url := _URL.fullmatch(given)):
+        return place(given)
+    match url[1].lower():
+        case "s3":
+            return place(given)
+        case "gs" | "gcs":
+            return GcsPath(_in_a_bucket(url, "the file that GOOGLE_APPLICATION_CREDENTIALS names"))
+        case "hf" if re.match(r"datasets/[\w.-]+/[\w.-]+", url[3]):
+            return HubPath(PurePosixPath(url[3]))
+        case "hf":
+            raise ValueError("give a data set's files: hf://datasets/OWNER/NAME/PATH.")
+        case "http" | "https" if hide_passwords(given) != given:
+            raise ValueError(
+                "its address holds a secret, which would be stored with the run. Put a password "
+                "in ~/.netrc, or download the file."
+            )
+        case "http" | "https":
+            return WebPath.of(given)
+    raise ValueError(
+        f"{url[1]}:// cannot be read. Give a path, or s3://, gs://, hf://datasets/ or https://."
+    )
 
 
-def place(given: "str | os.PathLike[str] | S3Path") -> Place:
-    """From what a user wrote, to an absolute place. Raises ValueError."""
-    if not (url := re.fullmatch(r"(\w[\w+]+):/(/?)(.*)", str(given), re.DOTALL)):
-        return Path(str(given)).expanduser().absolute()
+def _on_a_disk(given: str) -> Path:
+    if "\0" in given or max(map(len, os.fsencode(given).split(b"/"))) > _MAX_NAME_BYTES:
+        raise ValueError(f"{given[:40]!r} cannot be a path. Give that of a file or a folder.")
+    try:
+        return Path(given).expanduser().absolute()
+    except RuntimeError:
+        raise ValueError(f"there is no home folder for {given}. Give the whole path.") from None
+
+
+def _in_a_bucket(url: re.Match[str], secrets: str) -> PurePosixPath:
     scheme, second_slash, key = url.groups()
-    if scheme.lower() != "s3":
-        raise ValueError(f"{scheme}:// cannot be used. Give a path, or s3://BUCKET/PATH.")
     if re.match(r"[^/]*[:@]", key):
-        raise ValueError(
-            "give s3://BUCKET/PATH alone. Credentials belong in AWS_ACCESS_KEY_ID and "
-            "AWS_SECRET_ACCESS_KEY, and a server in AWS_ENDPOINT_URL."
-        )
+        raise ValueError(f"give {scheme}://BUCKET/PATH alone. Credentials belong in {secrets}.")
     if not (second_slash and re.fullmatch(r"[\w.-]+", key.partition("/")[0])):
-        raise ValueError("it names no bucket. Give s3://BUCKET/PATH.")
-    return S3Path(PurePosixPath(key))
+        raise ValueError(f"it names no bucket. Give {scheme}://BUCKET/PATH.")
+    return PurePosixPath(key)
 
 
 def open_arrow(file: Place) -> pa.NativeFile:
     """For Arrow's own readers."""
-    if isinstance(file, S3Path):
-        return file.system.open_input_file(str(file.key))
-    return pa.OSFile(str(file))
+    return file.open_arrow() if isinstance(file, RemotePath) else pa.OSFile(str(file))
 
 
 def is_outage(error: Exception) -> bool:
     """Whether the store failed. Arrow raises OSError for that, and for a damaged file too."""
     if not isinstance(error, OSError) or isinstance(error, FileNotFoundError):
         return False
-    return error.errno is not None or "AWS Error" in str(error)
+    is_stores = isinstance(error, Unreachable) or re.search("AWS Error|google::cloud", str(error))
+    return error.errno is not None or bool(is_stores)
 
 
 def children(folder: Place) -> list[Place]:
@@ -159,20 +93,6 @@ def children(folder: Place) -> list[Place]:
 
 
 def side_by_side(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """Maps in threads, since a request to S3 is mostly a wait."""
+    """Maps in threads, since a request to a store is mostly a wait."""
     with ThreadPoolExecutor(_THREADS) as threads:
         return list(threads.map(function, items))
-
-
-@cache
-def _file_system(bucket: str, endpoint: str | None) -> pyarrow.fs.S3FileSystem:
-    """Arrow reads the endpoint itself. It is an argument so that a change of it takes effect."""
-    return pyarrow.fs.FileSystem.from_uri(f"s3://{bucket}")[0]
-
-
-def _status(info: FileInfo) -> Status | None:
-    return Status(info.size, info.mtime_ns) if info.is_file else None
-
-
-def _copy(source: str, origin: pa.fs.FileSystem, target: str, goal: pa.fs.FileSystem) -> None:
-    pyarrow.fs.copy_files(source, target, source_filesystem=origin, destination_filesystem=goal)

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from pipelines.errors import InputError
-from pipelines.places import Place, S3Path
+from pipelines.places import Place
+from pipelines.remote import RemotePath
 
 WHOLE_HASH_BYTES = 64 << 20
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 16
@@ -24,7 +25,7 @@ def atomic(path: Place, marker: str = "") -> AbstractContextManager[Path]:
 
     S3 cannot rename a folder. There its file `marker` is the first to go and the last to come.
     """
-    return _uploaded(path, marker) if isinstance(path, S3Path) else _renamed(path)
+    return _renamed(path) if isinstance(path, Path) else _uploaded(path, marker)
 
 
 @contextmanager
@@ -52,7 +53,7 @@ def _renamed(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _uploaded(path: S3Path, marker: str) -> Iterator[Path]:
+def _uploaded(path: RemotePath, marker: str) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         yield (scratch := Path(folder, "scratch"))
         if scratch.is_file():
@@ -76,7 +77,7 @@ def sync(path: Path) -> None:
 def remove(path: Place) -> None:
     """A file or a folder, if it is there."""
     with suppress(FileNotFoundError):
-        if isinstance(path, S3Path):
+        if isinstance(path, RemotePath):
             (path.system.delete_dir if path.is_dir() else path.system.delete_file)(str(path.key))
         elif path.is_dir():
             shutil.rmtree(path)
@@ -139,7 +140,7 @@ def digest(*values: Any) -> str:
 def content_digest(path: Place) -> str:
     """Hashes a file's size and bytes; above `WHOLE_HASH_BYTES`, evenly spaced samples of them."""
     size = path.stat().st_size
-    if isinstance(path, S3Path):
+    if isinstance(path, RemotePath):
         return digest(size, path.etag())
     with path.open("rb") as stream:
         if size <= WHOLE_HASH_BYTES:

@@ -14,6 +14,7 @@ from pipelines.tokenization import Tokenizer
 class Tally:
     counts: Counter[str] = field(default_factory=Counter)
     lengths: Counter[int] = field(default_factory=Counter)  # examples of each length
+    malformed: list[str] = field(default_factory=list)  # for each that was skipped, where and why
 
     @classmethod
     def of(cls, lengths: np.ndarray, text: np.ndarray, tokenizer: Tokenizer, **counts: Any) -> Self:
@@ -30,30 +31,37 @@ class Tally:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        return cls(Counter(stored["counts"]), Counter(dict(stored["lengths"])))
+        return cls(Counter(stored["counts"]), Counter(dict(stored["lengths"])), stored["malformed"])
 
     @property
     def has_text(self) -> bool:
         return bool(self.lengths and self.counts["text_tokens"])
 
+    @property
+    def tokens(self) -> int:
+        return sum(length * examples for length, examples in self.lengths.items())
+
     def to_json(self) -> dict[str, Any]:
-        return {"counts": dict(self.counts), "lengths": sorted(self.lengths.items())}
+        lengths = sorted(self.lengths.items())
+        return {"counts": dict(self.counts), "lengths": lengths, "malformed": self.malformed}
 
     def add(self, other: "Tally") -> None:
         self.counts.update(other.counts)
         self.lengths.update(other.lengths)
+        self.malformed += other.malformed
 
     def report(self) -> dict[str, Any]:
         """The statistics that users see. There must be some text."""
         lengths, examples = np.array(sorted(self.lengths.items())).T
-        tokens, seen = int(lengths @ examples), np.cumsum(examples)
+        seen = np.cumsum(examples)
         quantiles = {"min": 0, "median": 0.5, "p95": 0.95, "max": 1}
         return {
             "records": self.counts["records"],
             "examples": int(seen[-1]),
-            "tokens": tokens,
+            "tokens": self.tokens,
             "skipped": self.counts["skipped"],
             "too_long": self.counts["too_long"],
+            "malformed": len(self.malformed),
             "truncated": self.counts["truncated"],
             "split": self.counts["split"],
             "truncated_rate": self.counts["truncated"] / int(seen[-1]),
@@ -66,4 +74,5 @@ class Tally:
                 f"length_{name}": int(lengths[np.searchsorted(seen, share * seen[-1])])
                 for name, share in quantiles.items()
             },
+            **({"malformed_records": self.malformed} if self.malformed else {}),
         }

@@ -21,8 +21,11 @@ SAMPLE_BYTES = 128 << 20
 
 class TrainedTokenizer(Section):
     train: Literal["wordpiece", "bpe"]
+    """The kind to train on `data.train`."""
     size: int = Field(8192, ge=16, le=1 << 20)
-    lowercase: bool | None = None  # by default WordPiece does, as BERT's, and BPE does not
+    """Its number of tokens."""
+    lowercase: bool | None = None
+    """By default WordPiece lowercases, except in translation, and BPE does not."""
 
     @model_validator(mode="after")
     def _holds_every_byte(self) -> Self:

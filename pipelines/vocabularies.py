@@ -8,10 +8,11 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
 from pipelines.errors import InputError
-from pipelines.sources.lines import read_whole
+from pipelines.sources.lines import TextFile
 from pipelines.sources.synthetic import vocabulary
 from pipelines.tokenization import BERT_TOKENS, FAIRSEQ_TOKENS
 
+MAX_DICTIONARY_BYTES = 32 << 20
 _ENTRY = re.compile(r"([^ \t]+)(?:[ \t]+\d+)?")
 _MARKER = re.compile(r"\[.+\]|<.+>")
 _IMPLIED = {role: FAIRSEQ_TOKENS[role] for role in ("cls", "pad", "sep", "unk")}
@@ -76,8 +77,12 @@ def _number(tokens: Sequence[str], special: Mapping[str, str]) -> dict[str, int]
 
 
 def _read_tokens(path: Path) -> list[str]:
-    lines: dict[str, int] = {}
-    for number, line in enumerate(read_whole(path), start=1):
+    lines, size = dict[str, int](), 0
+    for number, line in enumerate(TextFile(path).read(), start=1):
+        if (size := size + len(line) + 1) > MAX_DICTIONARY_BYTES:
+            raise InputError(
+                f"{path} is over {MAX_DICTIONARY_BYTES >> 20} MiB. Is it a dictionary?"
+            )
         if not (line := line.strip(" \t")):
             continue
         if not (entry := _ENTRY.fullmatch(line)):

@@ -30,6 +30,7 @@ from tests.support import (
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["STORAGE_EMULATOR_HOST"] = "http://127.0.0.1:9"  # No test may ask Google's own servers.
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ.pop("RAY_ADDRESS", None)  # The tests start their own Ray, and never join the user's.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -243,3 +244,28 @@ def samestep(monkeypatch, capsys):
     handler = signal.getsignal(signal.SIGTERM)
     yield samestep
     signal.signal(signal.SIGTERM, handler)
+
+
+@pytest.fixture(scope="session")
+def make_study(make_job, make_classifier):
+    """Pretraining with a tokenizer of its own, and then a classifier with two seeds."""
+
+    def make_study(name):
+        job, classifier = make_job(name), make_classifier(name)
+        pretrain = {key: job[key] for key in ("task", "data", "model", "batch")}
+        pretrain |= {"name": "pretrain", "tokenizer": {"train": "wordpiece", "size": 300}}
+        tune = {key: classifier[key] for key in ("task", "data", "batch")}
+        tune |= {
+            "name": "tune",
+            "model": {"pretrained": "pretrain"},
+            "train": {"lr": 3e-3, "steps": 40},
+        }
+        shared = {key: job[key] for key in ("name", "output", "train", "cluster")}
+        return shared | {"stages": [pretrain, tune | {"sweep": {"seed": [1, 2]}}]}
+
+    return make_study
+
+
+@pytest.fixture
+def study(make_study, tmp_path):
+    return make_study(tmp_path.name)

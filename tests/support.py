@@ -126,6 +126,10 @@ def corpus_of(folder, lines, recipe):
     return build(folder / "cache", dataset(write_lines(folder / "corpus.txt", lines)), recipe)
 
 
+def examples_of(order, step):
+    return order.select(range(step, step + 1)).examples
+
+
 def joined(packing):
     """Its examples as one, which lets them see each other."""
     tokens = packing and packing.lengths.sum(keepdims=True)
@@ -197,3 +201,11 @@ def scikit_scores(true, predicted, prefix=""):
         f"{prefix}macro_f1": metrics.f1_score(true, predicted, average="macro"),
         f"{prefix}matthews": metrics.matthews_corrcoef(true, predicted),
     }
+
+
+def children_of(client, run_id):
+    """By name, which none may have twice."""
+    experiment = client.get_run(run_id).info.experiment_id
+    runs = client.search_runs([experiment], f"tags.mlflow.parentRunId = '{run_id}'")
+    assert len({run.info.run_name for run in runs}) == len(runs)
+    return {run.info.run_name: run for run in runs}

@@ -1,12 +1,10 @@
-import re
 import subprocess
 import sys
 
 import pytest
 
-from orchestrator.job_file import load_job
-from orchestrator.spec import flatten
-from orchestrator.tasks import find_task, task_types
+from orchestrator.study.spec import load
+from orchestrator.tasks import task_types
 from tests.support import ROOT
 
 
@@ -38,16 +36,6 @@ def test_help_waits_for_no_large_library():
     assert not modules & {"torch", "transformers", "ray", "mlflow", "pyarrow", "numpy", "pydantic"}
 
 
-def test_the_reference_lists_every_key_and_no_other():
-    job = load_job(ROOT / "jobs" / "unicore.yaml").model_dump() | {"tokenizer": None}
-    job["model"]["config"] = None
-    job["task"] = {
-        key: None for kind in task_types() for key in find_task(kind).Options.model_fields
-    }
-    listed = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs" / "jobs.md").read_text("utf-8"), re.M)
-    assert sorted(listed) == sorted(flatten(job))
-
-
 @pytest.mark.parametrize("path", sorted(ROOT.glob("jobs/*.yaml")), ids=lambda path: path.name)
 def test_every_shipped_job_parses(path):
-    assert load_job(path).name == path.stem
+    assert load(path).name == path.stem

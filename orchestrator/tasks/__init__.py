@@ -16,6 +16,7 @@ from pipelines.errors import InputError
 
 if TYPE_CHECKING:
     import torch
+    from rich.text import Text
 
     from orchestrator.spec import Job
     from orchestrator.tokenizer import StockTokenizer
@@ -40,6 +41,11 @@ class Table:
     columns: Sequence[str]
     rows: Sequence[Sequence[Any]]
 
+    @classmethod
+    def of(cls, rows: Sequence[Mapping[str, Any]]) -> Self:
+        columns = list(dict.fromkeys(column for row in rows for column in row))
+        return cls(columns, [[row.get(column) for column in columns] for row in rows])
+
 
 class Task(ABC):
     """Made in the driver, where it refuses a bad spec, and pickled to the workers."""
@@ -48,6 +54,9 @@ class Task(ABC):
     # The first is the default.
     overflows: ClassVar[tuple[Overflow, ...]] = ("split", "keep_start", "keep_end", "cyclic")
     metric_signs: ClassVar[Mapping[str, int]]  # for each metric, 1 if more is better, or -1
+    headline: ClassVar[str] = "loss"  # the metric by which a sweep's runs are ranked
+    # For MLflow's signature: a prediction, with a type in place of each value.
+    prediction: ClassVar[Mapping[str, Any]] = {}
 
     def __init__(self, job: Job, tokenizer: StockTokenizer) -> None:
         self.job, self.tokenizer = job, tokenizer
@@ -109,6 +118,10 @@ class Task(ABC):
         """For MLflow, by file name: matplotlib figures, tables, or plain data."""
         return {}
 
+    def samples(self, model: Any, examples: Examples) -> list[dict[str, Any]]:
+        """What the model makes of a few validation examples, as rows for people to read."""
+        return []
+
     def baselines(self, train: Corpus, valid: Iterable[Examples]) -> dict[str, float]:
         """By name, the validation losses that take no model to reach."""
         return {}
@@ -118,12 +131,30 @@ class Task(ABC):
         """One result for each record, an empty record included."""
 
     @abstractmethod
-    def show(self, example: dict[str, Any]) -> str:
-        """A collated example, for people to read."""
+    def show(self, example: dict[str, Any]) -> str | Text:
+        """A collated example, for people to read. `terminal.marked` gives it colours."""
 
     @abstractmethod
     def export(self, model: Any, folder: Path) -> None:
         """Writes a folder that stock transformers loads."""
+
+    def export_outline(self, folder: Path) -> None:
+        """Enough of an export for a later stage to be checked against, before there is a model."""
+        import torch
+
+        if blueprint := getattr(self, "blueprint", None):
+            self.export(_Hollow(blueprint.config), folder)
+        else:
+            self.export(self.build(torch.device("cpu"))[0], folder)
+
+
+class _Hollow:
+    """In place of a driver and of its stock model, of which it saves only the config."""
+
+    soft = None
+
+    def __init__(self, config: Any) -> None:
+        self.stock, self.save_pretrained = self, config.save_pretrained
 
 
 def loss_and_perplexity(statistics: Statistics) -> dict[str, float]:

@@ -6,12 +6,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from rich.text import Text
 
 from orchestrator.models.blueprint import Blueprint
 from orchestrator.models.causal import CausalModel
 from orchestrator.models.decoders import Sequences
 from orchestrator.spec import Job
 from orchestrator.tasks import Loss, Statistics, Task, loss_and_perplexity
+from orchestrator.terminal import TARGET, marked
 from orchestrator.tokenizer import StockTokenizer, for_data, require_roles, without_closing
 from pipelines.errors import InputError
 from pipelines.masking import NO_TARGET
@@ -21,11 +23,14 @@ from pipelines.recipes.causal_lm import CausalLMOptions, CausalLMRecipe
 from pipelines.sources.columns import TEXT
 from pipelines.sources.records import Records
 
+_SAMPLE_TOKENS = 16
+
 
 class CausalLM(Task):
     Options = CausalLMOptions
     overflows = ("split", "keep_start", "keep_end")
     metric_signs: ClassVar = {"loss": -1, "perplexity": -1}
+    prediction: ClassVar = {"completion": str}
 
     def __init__(self, job: Job, tokenizer: StockTokenizer) -> None:
         super().__init__(job, tokenizer)
@@ -90,11 +95,24 @@ class CausalLM(Task):
             cut = {"truncated": True} if texts.lengths[row] > room else {}
             yield {"completion": after[len(before) :]} | cut
 
-    def show(self, example: dict[str, Any]) -> str:
+    def samples(self, model: CausalModel, examples: Examples) -> list[dict[str, Any]]:
+        """A prompt runs up to the first target, or else to the middle."""
+        rows, decode = [], self.vocabulary.decode
+        for example in examples.to_pylist():
+            ids, first = example["input_ids"], np.argmax(np.not_equal(example["labels"], NO_TARGET))
+            cut = first if first > 1 else max(1, len(ids) // 2)
+            if truth := ids[cut : cut + _SAMPLE_TOKENS]:
+                (written,) = model.complete(np.array([ids[:cut]]), len(truth), self.vocabulary.end)
+                texts = {"prompt": ids[:cut], "continues": truth, "predicted": written}
+                rows.append({name: decode(some) for name, some in texts.items()})
+        return rows
+
+    def show(self, example: dict[str, Any]) -> Text:
         """A token that is no target stands in brackets, but for the first, which never is one."""
         first, *rest = self.tokenizer.convert_ids_to_tokens(example["input_ids"])
         later = zip(rest, example["labels"][1:], strict=False)
-        return " ".join([first, *(f"({t})" if label == NO_TARGET else t for t, label in later)])
+        tokens = (f"({t})" if label == NO_TARGET else (t, TARGET) for t, label in later)
+        return Text(" ").join(map(marked, [first, *tokens]))
 
     def export(self, model: CausalModel, folder: Path) -> None:
         end = self.tokenizer.convert_ids_to_tokens(self.vocabulary.end)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from rich.text import Text
 from torch.nn.functional import cross_entropy
 
 from orchestrator import confusion
@@ -16,6 +17,7 @@ from orchestrator.models.classifier import Classifier
 from orchestrator.models.encoders import Encoder, token_types
 from orchestrator.spec import Job
 from orchestrator.tasks import Loss, Statistics, Task
+from orchestrator.terminal import MASK, TARGET, marked
 from orchestrator.tokenizer import StockTokenizer, for_data, require_roles
 from pipelines.errors import InputError, listing
 from pipelines.feed import micro_batches
@@ -32,6 +34,8 @@ class Labelling(Task):
 
     overflows = ("keep_start", "keep_end", "cyclic")
     metric_signs: ClassVar = {"loss": -1, "accuracy": 1, "macro_f1": 1, "matthews": 1}
+    headline = "accuracy"
+    prediction: ClassVar = {"label": str, "scores": dict[str, float]}
     blueprint: Blueprint
     training_recipe: ClassificationRecipe
 
@@ -97,13 +101,32 @@ class Labelling(Task):
             by_label = dict(zip(recipe.labels, row.tolist(), strict=True))
             yield {"label": recipe.labels[row.argmax()], "scores": by_label}
 
-    def show(self, example: dict[str, Any]) -> str:
-        first_soft, token = self.vocabulary.size, self.tokenizer.convert_ids_to_tokens
-        tokens = (
-            token(one) if one < first_soft else f"{{soft {one - first_soft + 1}}}"
+    def samples(self, model: Encoder, examples: Examples) -> list[dict[str, Any]]:
+        rows, labels = [], self.training_recipe.labels
+        for index, example in enumerate(examples.to_pylist()):
+            score, guess = model(*_inputs(examples[index : index + 1]))[0].softmax(0).max(0)
+            rows.append(
+                {
+                    "input": self._tokens(example).plain,
+                    "label": labels[example["labels"][0]],
+                    "predicted": labels[guess],
+                    "score": round(score.item(), 4),
+                }
+            )
+        return rows
+
+    def show(self, example: dict[str, Any]) -> Text:
+        label = self.training_recipe.labels[example["labels"][0]]
+        return self._tokens(example) + marked(" → ", (label, TARGET))
+
+    def _tokens(self, example: dict[str, Any]) -> Text:
+        first_soft, mask = self.vocabulary.size, self.vocabulary.roles.get("mask")
+        return Text(" ").join(
+            marked((self.tokenizer.convert_ids_to_tokens(one), MASK if one == mask else ""))
+            if one < first_soft
+            else marked((f"{{soft {one - first_soft + 1}}}", MASK))
             for one in example["input_ids"]
         )
-        return f"{' '.join(tokens)} → {self.training_recipe.labels[example['labels'][0]]}"
 
 
 class Classification(Labelling):

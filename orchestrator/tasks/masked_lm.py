@@ -8,12 +8,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from rich.text import Text
 from torch.nn.functional import cross_entropy
 
 from orchestrator.models.blueprint import Blueprint
 from orchestrator.models.masked import MaskedLanguageModel
 from orchestrator.spec import Job
 from orchestrator.tasks import Loss, Statistics, Task
+from orchestrator.terminal import MASK, TARGET, marked
 from orchestrator.tokenizer import StockTokenizer, for_data, require_roles
 from pipelines.baselines import masked_baselines
 from pipelines.cache import Corpus
@@ -31,6 +33,7 @@ _FILLS = 5
 class MaskedLM(Task):
     Options = MaskedLMOptions
     metric_signs: ClassVar = {"loss": -1, "accuracy": 1}
+    prediction: ClassVar = {"fills": [[{"token": str, "score": float}]]}
 
     def __init__(self, job: Job, tokenizer: StockTokenizer) -> None:
         super().__init__(job, tokenizer)
@@ -95,10 +98,27 @@ class MaskedLM(Task):
                 for token, score in zip(tokens, scores, strict=True)
             ]
 
-    def show(self, example: dict[str, Any]) -> str:
+    def samples(self, model: MaskedLanguageModel, examples: Examples) -> list[dict[str, Any]]:
+        rows, token = [], self.tokenizer.convert_ids_to_tokens
+        for index, example in enumerate(examples.to_pylist()):
+            ids, targets, labels = _unpack(model, examples[index : index + 1])
+            if len(targets):
+                guesses = model(ids, targets)[:, : self.vocabulary.size].argmax(1)
+                rows.append(
+                    {
+                        "input": " ".join(token(example["input_ids"])),
+                        "answers": " ".join(token(labels.tolist())),
+                        "predicted": " ".join(token(guesses.tolist())),
+                    }
+                )
+        return rows
+
+    def show(self, example: dict[str, Any]) -> Text:
         token = self.tokenizer.convert_ids_to_tokens
-        return " ".join(
-            token(seen) if label == NO_TARGET else f"{{{token(seen)} → {token(label)}}}"
+        return Text(" ").join(
+            marked(token(seen))
+            if label == NO_TARGET
+            else marked("{", (token(seen), MASK), " → ", (token(label), TARGET), "}")
             for seen, label in zip(example["input_ids"], example["labels"], strict=True)
         )
 

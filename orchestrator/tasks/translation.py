@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 import transformers
+from rich.text import Text
 
 from orchestrator import translation_scores
 from orchestrator.models.beam_search import BeamSearch
@@ -18,6 +19,7 @@ from orchestrator.models.lstm import LstmTranslator, LstmWeights
 from orchestrator.models.seq2seq import Seq2Seq, vocabulary_settings
 from orchestrator.spec import Job
 from orchestrator.tasks import Loss, Statistics, Table, Task, loss_and_perplexity
+from orchestrator.terminal import TARGET, marked
 from orchestrator.tokenizer import StockTokenizer, TokenizerPair, for_data, require_roles
 from orchestrator.translation_scores import Translated
 from pipelines.errors import InputError
@@ -38,6 +40,8 @@ class Translation(Task):
     Options = TranslationOptions
     overflows = ("skip", "keep_start")
     metric_signs: ClassVar = {"loss": -1, "perplexity": -1, "bleu": 1, "chrf": 1}
+    headline = "bleu"
+    prediction: ClassVar = {"translation": str}
 
     def __init__(self, job: Job, tokenizer: StockTokenizer | TokenizerPair) -> None:
         super().__init__(job, tokenizer)
@@ -145,10 +149,14 @@ class Translation(Task):
                     translations[row] = target.decode(ids).strip()
         return translations
 
-    def show(self, example: dict[str, Any]) -> str:
+    def samples(self, model: Translator, examples: Examples) -> list[dict[str, Any]]:
+        return [row._asdict() for row in self.statistics(model, examples)["rows"]]
+
+    def show(self, example: dict[str, Any]) -> Text:
         source = self.sides.source.convert_ids_to_tokens(example["input_ids"])
-        target = [example["decoder_input_ids"][0], *example["labels"]]
-        return f"{' '.join(source)}\n→ {' '.join(self.sides.target.convert_ids_to_tokens(target))}"
+        ids = [example["decoder_input_ids"][0], *example["labels"]]
+        first, *target = self.sides.target.convert_ids_to_tokens(ids)
+        return marked(" ".join(source), f"\n→ {first} ", (" ".join(target), TARGET))
 
     def export(self, model: Translator, folder: Path) -> None:
         """A stock `generate` then searches as the run did."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from orchestrator.tasks import Task
+from orchestrator.training.evaluation import SAMPLE
 from pipelines.errors import InputError, suggest
 
 
@@ -19,7 +20,10 @@ class Best:
     def after(self, step: int, metrics: Mapping[str, float], task: Task) -> Self:
         if not (name := task.job.train.keep_best):
             return self
-        score = metrics[name] * task.metric_signs[name.rpartition("/")[2]]
+        score = (
+            metrics[name if name in metrics else SAMPLE + name]
+            * task.metric_signs[name.rpartition("/")[2]]
+        )
         if self.step and score <= self.score:
             return replace(self, misses=self.misses + 1)
         return type(self)(step, score)
@@ -30,19 +34,24 @@ class Best:
 
 def watched_metric(task: Task) -> str | None:
     """The full name of the metric that the job's `keep_best` or `patience` asks for."""
-    train, sets = task.job.train, list(task.job.data.validation)
+    train = task.job.train
     if not (train.keep_best or train.patience):
         return None
     key = "train.keep_best" if train.keep_best else "train.patience"
-    if not sets:
+    return metric_named(train.keep_best or "loss", key, task)
+
+
+def metric_named(given: str, key: str, task: Task) -> str:
+    """The full name of a validation metric that the job gives under `key`."""
+    if not (sets := task.job.data.validation):
         raise InputError(f"{key}: it needs validation data. Set data.valid.")
     names = [f"{split}/{metric}" for split in sets for metric in task.metric_signs]
-    given = train.keep_best or "loss"
     matches = [name for name in names if name == given] or [
         name for name in names if f"/{name}".lower().endswith(f"/{given}".lower())
     ]
+    key = key.replace("patience", "keep_best")
     if len(matches) > 1:
-        raise InputError(f"train.keep_best: name one of {', '.join(matches)}.")
+        raise InputError(f"{key}: name one of {', '.join(matches)}.")
     if not matches:
-        raise InputError(f"train.keep_best: there is no metric {given}. {suggest(given, names)}")
+        raise InputError(f"{key}: there is no metric {given}. {suggest(given, names)}")
     return matches[0]

@@ -13,7 +13,7 @@ import uuid
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import safetensors.torch
@@ -100,10 +100,19 @@ class Checkpoints:
         write_bytes(self._path(step) / _DAMAGED, b"")
         remove(self._path(step) / _COMMIT)
 
-    def prune(self, keep: int) -> None:
-        """Leaves the newest, and for each of those the best one that it knows."""
+    def adopt(self, other: "Checkpoints", step: int) -> None:
+        """Copies that one's checkpoint, without its choice of a best step."""
+        files = other._commit(step)["files"]
+        for name, checksum in files.items():
+            if (content := other._sound(step, name, checksum)) is None:
+                raise JobError(str(DamagedCheckpoint(step, other._path(step) / name)))
+            write_bytes(self._path(step) / name, content)
+        self.commit(step, files, asdict(Best()))
+
+    def prune(self, keep: int, wanted: Sequence[int] = ()) -> None:
+        """Leaves the `wanted`, the newest, and for each of those the best one that it knows."""
         newest = self.steps()[-keep:]
-        kept = set(newest)
+        kept = {*newest, *wanted}
         for step in newest:
             with suppress(DamagedCheckpoint):
                 kept.add(self.best(step).step)

@@ -10,6 +10,8 @@ from orchestrator.tasks import Statistics, Task
 from orchestrator.training.ranks import Ranks
 from pipelines.feed import Batch, micro_batches
 
+SAMPLE = "sample/"  # before the name of a set, for its sample under train.evaluate_examples
+
 ValidationSets = Mapping[str, Callable[[], Iterable[Batch]]]
 """By name, as in "valid" or "valid/matched", what gives a pass over this rank's share."""
 

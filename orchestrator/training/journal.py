@@ -1,12 +1,13 @@
 """A run's `metrics.jsonl`, which the driver appends to.
 
-Every row has a `step`, and one of: `train` (that step's result), `metrics` with `details`, a
-`note`, the `baselines`, or the `best` step's scores.
+Every row has a `step`, and one of: `train` (that step's result), `metrics` with `details` and
+`samples`, a `note`, the `baselines`, the `system`'s load, or the `best` step's scores. Metrics
+marked `exported` are those of the exported model, whichever step that is from.
 """
 
 import json
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -40,8 +41,11 @@ class Journal:
         return JournalReader(self.path)
 
     def append(self, row: Row) -> None:
+        self.extend([row])
+
+    def extend(self, rows: Iterable[Row]) -> None:
         with self.path.open("a", encoding="utf-8") as stream:
-            stream.write(json.dumps(row) + "\n")
+            stream.writelines(json.dumps(row) + "\n" for row in rows)
 
     def rewind(self, step: int) -> int:
         """Forgets what came after the checkpoint of `step`. Counts the damaged lines before it."""

@@ -5,16 +5,21 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import torch
+
 from orchestrator.run_folder import MODEL_MARKER, RunFolder
 from orchestrator.tasks import Task
 from orchestrator.training.best import Best
-from orchestrator.training.evaluation import ValidationSets, evaluate
+from orchestrator.training.checkpoints import Checkpoints
+from orchestrator.training.evaluation import SAMPLE, ValidationSets, evaluate
+from orchestrator.training.gauge import Gauge
 from orchestrator.training.learner import Learner, require_finite
 from orchestrator.training.options import Schedule
 from orchestrator.training.ranks import Ranks
 from orchestrator.training.reports import Ended, Link
 from orchestrator.training.saver import Saver
 from pipelines.feed import Batch
+from pipelines.recipes import Examples
 from pipelines.storage import atomic
 
 
@@ -27,6 +32,7 @@ class Assignment:
     folder: RunFolder
     resume_from: int  # a checkpoint's step, or 0
     until: int  # the last step that these workers are fed
+    watched: Examples | None = None  # of the validation data, whose predictions are kept
 
 
 def train(
@@ -50,22 +56,28 @@ def train(
         if ranks.leads:
             link.post({"step": step, **content})
 
-    def validate() -> dict[str, float]:
-        with learner.sharding.whole() as model:
-            evaluation = evaluate(task, model, valid, ranks)
+    def validate(sets: ValidationSets, **marks: bool) -> dict[str, float]:
+        with learner.sharding.whole() as model, torch.no_grad():
+            evaluation, watched = evaluate(task, model, sets, ranks), assignment.watched
+            samples = task.samples(model, watched) if ranks.leads and watched else []
         require_finite(step, evaluation.metrics)
-        record(**asdict(evaluation))
+        record(**asdict(evaluation), samples=samples, **marks)
         return evaluation.metrics
 
+    whole = {split: batches for split, batches in valid.items() if not split.startswith(SAMPLE)}
+    sampled = {split: batches for split, batches in valid.items() if split not in whole}
+    gauge = Gauge(ranks.device)
     for note in [*task.notes, *learner.notes, _describe(learner)]:
         record(note=note)
     with Saver(learner, checkpoints, link) as saver:
         for batch, asked, given in _timed(() if best.exhausts(patience) else batches):
             step, result = batch.step, learner.step(batch)
             times = {"seconds": time.perf_counter() - asked, "waited": given - asked}
-            record(train=asdict(result) | times)
+            record(train=asdict(result) | times | _by_source(task, batch))
+            if ranks.leads and gauge.is_due():
+                record(system=gauge.read())
             if valid and schedule.evaluates_at(step):
-                best = best.after(step, validate(), task)
+                best = best.after(step, validate(sampled or whole), task)
             pauses = ranks.any(ranks.leads and link.wants_pause())
             ends = pauses or step == assignment.until or best.exhausts(patience)
             if ends or schedule.saves_at(step) or best.step == step:
@@ -73,24 +85,37 @@ def train(
             if ends:
                 break
             saver.check()
-    if valid and schedule.steps == 0:
-        validate()
     if finished := step == schedule.steps or best.exhausts(patience):
-        _export(step, learner, best, assignment.folder, link)
+        _return_to_best(step, learner, best, checkpoints, link)
+        if valid and (sampled or step == assignment.resume_from):
+            validate(whole, exported=True)
+        _export(learner, assignment.folder)
     link.post(Ended(finished))
 
 
-def _export(step: int, learner: Learner, best: Best, folder: RunFolder, link: Link) -> None:
-    while learner.ranks.leads and step and not folder.checkpoints.has(step):
+def _return_to_best(
+    step: int, learner: Learner, best: Best, checkpoints: Checkpoints, link: Link
+) -> None:
+    """Once the last step has been committed."""
+    while learner.ranks.leads and step and not checkpoints.has(step):
         link.wants_pause()  # which ends the wait if the driver is gone
         time.sleep(0.05)
     if best.misses:
         learner.ranks.any(False)  # The others wait for that commit here.
-        learner.load(folder.checkpoints, best.step)
+        learner.load(checkpoints, best.step)
+
+
+def _export(learner: Learner, folder: RunFolder) -> None:
     with learner.sharding.whole() as model:
         if learner.ranks.leads:
             with atomic(folder.model, MODEL_MARKER) as scratch:
                 learner.task.export(model, scratch)
+
+
+def _by_source(task: Task, batch: Batch) -> dict[str, Any]:
+    if not batch.source_tokens:
+        return {}
+    return {"sources": dict(zip(task.job.data.source_names, batch.source_tokens, strict=True))}
 
 
 def _timed(batches: Iterable[Batch]) -> Iterator[tuple[Batch, float, float]]:

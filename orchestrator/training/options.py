@@ -15,27 +15,57 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 class Training(Section):
     steps: int | None = Field(None, ge=0, le=10**12)
+    """Updates. 0 only evaluates and exports."""
     epochs: float | None = Field(None, ge=0, le=10**6)
+    """Or passes over the data, rounded up to a whole step. By default 1."""
     optimizer: Literal["adamw", "muon"] = "adamw"
+    """`muon` takes the hidden matrices, and leaves the rest to AdamW."""
     lr: float | None = Field(None, gt=0)
+    """The peak learning rate. By default it goes [by width](training.md#learning-rate)."""
     betas: tuple[Beta, Beta] = (0.9, 0.98)
+    """AdamW's."""
     weight_decay: float = Field(0.01, ge=0)
+    """Not applied to biases and norms."""
     clip: float = Field(1.0, ge=0)
+    """The largest norm of the gradient. 0 turns clipping off."""
     schedule: Literal["wsd", "linear", "cosine", "constant"] = "wsd"
+    """Of the [learning rate](training.md#learning-rate)."""
     warmup_steps: int | None = Field(None, ge=0)
+    """By default a tenth of the steps, up to 2,000; with fresh weights at least 100, or half of a
+    shorter run."""
+    decay_steps: int | None = Field(None, ge=1)
+    """The last steps, over which `wsd` falls. By default 30% of all, and no more than a branch
+    takes itself."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """`auto` is bf16 where the [hardware has it](training.md#precision)."""
     activation_checkpointing: bool = False
+    """[Saves memory](training.md#memory) by running each layer again for its gradient."""
     compile: bool | None = None
+    """Whether the layers go through [`torch.compile`](training.md#on-a-gpu). By default they do on
+    a GPU in bf16, for 2,000 steps or more of an unpadded model."""
     checkpoint_every: int = Field(500, ge=1)
+    """And at the last step."""
     keep_checkpoints: int = Field(3, ge=1)
+    """The newest are kept."""
+    keep_steps: tuple[Annotated[int, Field(ge=1)], ...] = ()
+    """Steps that are saved and never removed, to [branch](studies.md#branches) from."""
     evaluate_every: int = Field(500, ge=1)
+    """And at the last step."""
+    evaluate_examples: int | None = Field(None, ge=1, le=1 << 20)
+    """While training runs, evaluate on a [fixed sample](training.md#evaluating-on-a-sample) of this
+    many. The last evaluation is whole."""
     keep_best: str | None = Field(None, min_length=1)
+    """A validation metric. The [best model](training.md#keeping-the-best-model) by it is
+    exported."""
     patience: int | None = Field(None, ge=1)
+    """Stop after this many evaluations in a row that are not the best."""
 
     @model_validator(mode="after")
     def _has_one_length(self) -> Self:
         if self.steps is not None and self.epochs is not None:
             raise bad_key("epochs", "give either this key or train.steps.")
+        if self.decay_steps and self.schedule != "wsd":
+            raise bad_key("decay_steps", "only the schedule wsd has them. Remove the key.")
         return self
 
 
@@ -47,11 +77,14 @@ class Schedule:
     steps: int
     peak_lr: float
     warmup_steps: int
+    decay_steps: int
 
     @classmethod
-    def of(cls, options: Training) -> Self:
+    def of(cls, options: Training, branched_at: int = 0) -> Self:
         assert options.steps is not None and options.lr and options.warmup_steps is not None
-        return cls(options, options.steps, options.lr, options.warmup_steps)
+        usual = min(round(_DECAY_SHARE * options.steps), options.steps - branched_at)
+        decay = options.decay_steps or max(1, usual)
+        return cls(options, options.steps, options.lr, options.warmup_steps, decay)
 
     def lr(self, step: int) -> float:
         """Never zero, so that no step is wasted."""
@@ -59,7 +92,7 @@ class Schedule:
         after_warmup = min(1, left / max(1, self.steps - self.warmup_steps))
         decay = {
             "constant": 1,
-            "wsd": left / max(1, round(_DECAY_SHARE * self.steps)),
+            "wsd": left / self.decay_steps,
             "linear": after_warmup,
             "cosine": math.sin(after_warmup * math.pi / 2) ** 2,
         }[self.options.schedule]
@@ -69,7 +102,8 @@ class Schedule:
         return step % self.options.evaluate_every == 0 or step == self.steps
 
     def saves_at(self, step: int) -> bool:
-        return step % self.options.checkpoint_every == 0 or step == self.steps
+        options = self.options
+        return step % options.checkpoint_every == 0 or step in (self.steps, *options.keep_steps)
 
 
 def default_warmup(steps: int, *, fresh: bool) -> int:

@@ -41,7 +41,11 @@ class TaskOptions(Section):
     """The `task` section of a spec. Each recipe adds its own keys."""
 
     type: str
-    file: str | None = None  # of a user's own task
+    """`masked_lm`, [`classification`](classification.md), [`prompt`](prompts.md),
+    [`translation`](translation.md), [`causal_lm`](causal-lm.md) or
+    [`module:Class`](own-tasks.md)."""
+    file: str | None = None
+    """The file that holds a `module:Class`. By default `module.py` beside the job."""
 
     answers: ClassVar[tuple[str, ...]] = (LABEL,)  # the fields that `predict` does not read
     sides: ClassVar[Mapping[str, str]] = {}  # the fields that may have a tokenizer of their own
@@ -51,6 +55,11 @@ class TaskOptions(Section):
         if isinstance(source.text, tuple):
             raise InputError(f"{source.path}: {self.type} reads one text, not a pair. Name one.")
         return {TEXT: source.text}
+
+    def questions(self, source: Source) -> Fields:
+        """The fields that `predict` reads."""
+        fields = self.fields(source).items()
+        return {name: column for name, column in fields if name not in self.answers}
 
     def completed(self, train: Dataset) -> Self:
         """With the defaults that come from the training data filled in."""

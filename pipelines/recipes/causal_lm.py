@@ -20,6 +20,7 @@ from pipelines.tokenization import Tokenizer
 
 class CausalLMOptions(TaskOptions):
     max_new_tokens: int = Field(64, ge=1, le=1 << 20)
+    """The longest completion."""
 
 
 @dataclass(frozen=True)

@@ -24,9 +24,11 @@ from pipelines.tokenization import Tokenizer
 
 class ClassificationOptions(TaskOptions):
     labels: tuple[str, ...] | None = None
+    """The labels, in order. By default those in `data.train`."""
     noise: float = Field(0.0, ge=0, lt=1)
+    """The chance that a training token is corrupted."""
 
-    @field_validator("labels", mode="before")
+    @field_validator("labels", mode="before", json_schema_input_type=list[str | float | bool])
     @classmethod
     def _as_text(cls, given: Any) -> tuple[str, ...]:
         if not isinstance(given, list | tuple):

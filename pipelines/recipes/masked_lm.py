@@ -20,9 +20,13 @@ from pipelines.tokenization import Tokenizer
 
 class MaskedLMOptions(TaskOptions):
     mask_prob: float = Field(0.15, gt=0, le=1)
+    """The share of tokens that are targets."""
     leave_unmasked_prob: float = Field(0.1, ge=0, le=1)
+    """The share of targets left as they are."""
     random_token_prob: float = Field(0.1, ge=0, le=1)
+    """The share of targets replaced by a random token."""
     whole_word: bool = False
+    """Choose and hide whole words."""
 
     @model_validator(mode="after")
     def _shares_fit(self) -> Self:

@@ -29,8 +29,11 @@ _UNCUT = 1 << 30
 
 class PromptOptions(TaskOptions):
     template: str
+    """Such as `"{text} It was {mask}."`."""
     verbalizer: Mapping[str, tuple[str, ...]]
+    """A word, or a list of words, for each label."""
     freeze_backbone: bool = False
+    """Only the soft tokens learn."""
 
     @field_validator("template", mode="before")
     @classmethod
@@ -40,7 +43,7 @@ class PromptOptions(TaskOptions):
         Template.parse(given)
         return given
 
-    @field_validator("verbalizer", mode="before")
+    @field_validator("verbalizer", mode="before", json_schema_input_type=dict[str, str | list[str]])
     @classmethod
     def _words_by_label(cls, given: Any) -> dict[str, list[str]]:
         if not isinstance(given, dict):

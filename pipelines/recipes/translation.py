@@ -20,10 +20,15 @@ from pipelines.tokenization import Tokenizer
 
 class TranslationOptions(TaskOptions):
     beam: int = Field(4, ge=1, le=256)
+    """Hypotheses in the search. 1 is greedy."""
     length_penalty: float = Field(1.0, ge=0, le=10)
+    """Higher favours longer translations."""
     label_smoothing: float = Field(0.1, ge=0, lt=1)
+    """In training only."""
     prefix: str = Field("", max_length=10_000)
+    """Text before each source."""
     bleu_tokenize: Literal["13a", "none", "intl", "zh", "char"] = "13a"
+    """sacrebleu's tokenizer."""
 
     answers: ClassVar = (TARGET,)
     sides: ClassVar = {"source": SOURCE, "target": TARGET}

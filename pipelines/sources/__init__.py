@@ -7,8 +7,10 @@ from pipelines.sources import (
     aligned,
     arrow,
     delimited,
-    jsonl,
+    documents,
+    json,
     lmdb,
+    paragraphs,
     parquet,
     synthetic,
     tagged,
@@ -30,15 +32,29 @@ class Format(Protocol):
 
 
 FormatName = Literal[
-    "text", "tagged", "csv", "tsv", "jsonl", "parquet", "arrow", "lmdb", "synthetic"
+    "text",
+    "paragraphs",
+    "documents",
+    "tagged",
+    "csv",
+    "tsv",
+    "json",
+    "jsonl",
+    "parquet",
+    "arrow",
+    "lmdb",
+    "synthetic",
 ]
 
 FORMATS: dict[str, Format] = {
     "text": text,
+    "paragraphs": paragraphs,
+    "documents": documents,
     "tagged": tagged,
     "csv": delimited,
     "tsv": delimited,
-    "jsonl": jsonl,
+    "json": json,
+    "jsonl": json,
     "parquet": parquet,
     "arrow": arrow,
     "lmdb": lmdb,

@@ -8,9 +8,10 @@ from itertools import islice
 import numpy as np
 
 from pipelines.errors import InputError
+from pipelines.local_copies import readable_in_parts
 from pipelines.places import Place
 from pipelines.sources.columns import SOURCE, TARGET, Wanted
-from pipelines.sources.lines import read_whole
+from pipelines.sources.lines import TextFile, cells_of
 from pipelines.sources.records import CHUNK_BYTES, File, Records, Span, to_records
 
 
@@ -25,6 +26,10 @@ class AlignedFiles(File):
         return self.path, self.target
 
 
+def _sides(file: File) -> list[TextFile]:
+    return [TextFile(path, file.encoding, bool(file.allowance)) for path in file.paths]
+
+
 def columns(file: File, wanted: Wanted) -> dict[str, str]:
     if not {SOURCE} <= wanted.fields.keys() <= {SOURCE, TARGET}:
         raise ValueError("only translation reads {source, target}. Give one path.")
@@ -35,6 +40,9 @@ def columns(file: File, wanted: Wanted) -> dict[str, str]:
 def cut(file: File, size: int) -> Iterator[Span]:
     """Byte ranges would not line up, so both files are cut after equal numbers of lines."""
     pairs = _count_pairs(file)
+    if not all(side.splits for side in _sides(file)):
+        yield 0, pairs, 0, 0
+        return
     each = max(1, pairs * size // max(1, file.size))
     starts = (_line_starts(path, each) for path in file.paths)
     for first, *offsets in zip(range(0, pairs, each), *starts, strict=False):
@@ -44,18 +52,18 @@ def cut(file: File, size: int) -> Iterator[Span]:
 def read(file: File, span: Span) -> Iterator[Records]:
     first, count, *offsets = span
     sides = {
-        field: read_whole(path, offset)
-        for field, path, offset in zip((SOURCE, TARGET), file.paths, offsets, strict=True)
+        field: islice(side.read(offset), count)
+        for field, side, offset in zip((SOURCE, TARGET), _sides(file), offsets, strict=True)
     }
-    pairs = zip(*(islice(sides[field], count) for field in file.columns), strict=True)
-    return to_records(file, enumerate(pairs, first + 1), "line {}".format)
+    pairs = zip(*(sides[field] for field in file.columns), strict=True)
+    rows = ((number, cells_of(pair, pair)) for number, pair in enumerate(pairs, first + 1))
+    return to_records(file, rows, "line {}".format)
 
 
 def _count_pairs(file: File) -> int:
-    counts = [
-        _count_lines(path, path.stat().st_size, path.stat().st_mtime_ns) for path in file.paths
-    ]
-    pairs, longer = min(counts), file.paths[np.argmax(counts)]
+    sides = _sides(file)
+    counts = [_count_lines(s, s.path.stat().st_size, s.path.stat().st_mtime_ns) for s in sides]
+    pairs, longer = min(counts), sides[np.argmax(counts)]
     # An editor may leave blank lines at the end of one file, and they shift nothing.
     if pairs < max(counts) and any(map(str.strip, _lines_from(longer, pairs))):
         raise InputError(
@@ -65,17 +73,19 @@ def _count_pairs(file: File) -> int:
     return pairs
 
 
-def _lines_from(path: Place, number: int) -> Iterator[str]:
-    offset = next(islice(_line_starts(path, number), 1, None)) if number else 0
-    return read_whole(path, offset)
+def _lines_from(side: TextFile, number: int) -> Iterator[str]:
+    if side.splits and number:
+        return side.read(next(islice(_line_starts(side.path, number), 1, None)))
+    return side.read(number)
 
 
 @lru_cache(maxsize=4096)
-def _count_lines(path: Place, size: int, changed: int) -> int:
-    # A wrong encoding or line ending is named as that, not by a count.
-    next(read_whole(path), None)
+def _count_lines(side: TextFile, size: int, changed: int) -> int:
+    if not side.splits:
+        return sum(1 for _ in side.read())
+    next(side.read(), None)  # A wrong encoding or line ending is named as that, not by a count.
     count = end = 0
-    for ends in _line_ends(path):
+    for ends in _line_ends(side.path):
         count, end = count + len(ends), int(ends.max(initial=end))
     return count + (end < size)
 
@@ -91,7 +101,7 @@ def _line_starts(path: Place, each: int) -> Iterator[int]:
 
 def _line_ends(path: Place) -> Iterator[np.ndarray]:
     """For each chunk of the file, the offsets that follow its line feeds."""
-    with path.open("rb") as stream:
+    with readable_in_parts(path).open("rb") as stream:
         while chunk := stream.read(CHUNK_BYTES):
             feeds = np.flatnonzero(np.frombuffer(chunk, np.uint8) == ord("\n"))
             yield feeds + (stream.tell() - len(chunk) + 1)

@@ -8,7 +8,7 @@ import pyarrow as pa
 from pipelines.local_copies import on_disk
 from pipelines.sources.columns import Wanted
 from pipelines.sources.records import File, Records, Span, group
-from pipelines.sources.tables import as_records, reading, typed_columns
+from pipelines.sources.tables import as_records, column_of, reading, typed_columns
 
 
 def columns(file: File, wanted: Wanted) -> dict[str, str]:
@@ -41,4 +41,5 @@ def _batches(file: File, start: int) -> Iterator[pa.RecordBatch]:
             batches: Iterator[pa.RecordBatch] = islice(reader, start, None)
         else:
             batches = map(reader.get_batch, range(start, reader.num_record_batches))
-        yield from (batch.select(list(file.columns.values())) for batch in batches)
+        for batch in batches:
+            yield pa.record_batch({name: column_of(batch, name) for name in file.columns.values()})

@@ -97,6 +97,11 @@ class Wanted:
         wanted = self._candidates(name)[0]
         return ValueError(f'no column is called "{wanted}"; it has {listing(header)}. {fix}')
 
+    @property
+    def names(self) -> list[str]:
+        """Every name that is looked for."""
+        return [candidate for name in self.fields for candidate in self._candidates(name)]
+
     def _candidates(self, name: str) -> list[str]:
         if named := self.fields.get(name):
             return [named]

@@ -2,15 +2,25 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Self
 
 from pipelines.errors import listing
 from pipelines.sources.columns import Wanted
-from pipelines.sources.lines import read_lines
-from pipelines.sources.records import MAX_RECORD_BYTES, File, Records, Row, Span, to_records
+from pipelines.sources.lines import TextFile, cells_of
+from pipelines.sources.records import (
+    MAX_RECORD_BYTES,
+    MAX_RECORD_LINES,
+    File,
+    Malformed,
+    Records,
+    Row,
+    Span,
+    to_records,
+)
 
 _SEPARATORS = {"csv": ",;\t|", "tsv": "\t,;|"}
 _HEADER_LINES = 16  # A title may stand above the header.
@@ -39,9 +49,11 @@ def columns(file: File, wanted: Wanted) -> dict[str, str]:
     if not (header := _find_header(file, wanted)):
         return wanted.placeholders
     # A row in which no name is known may be data, and taking it for a header would lose it.
-    if not wanted.recognize(header.names):
+    if not (file.header or wanted.recognize(header.names)):
         problem = wanted.lacking(next(iter(wanted.fields)), header.names)
-        raise ValueError(f"{problem} If that row is data, add a header above it.")
+        raise ValueError(
+            f"{problem} If that row is data, name the columns: {{path: ..., columns: [...]}}."
+        )
     return wanted.among(header.names)
 
 
@@ -50,13 +62,13 @@ def cut(file: File, size: int) -> Iterator[Span]:
     if not (header := _find_header(file, Wanted(file.columns))):
         return
     quoted = file.format == "csv" or header.separator != "\t" or _has_quoting(file, header)
-    start, first, end = header.offset, header.number, file.path.stat().st_size
-    if end > size:
-        for offset, number, _ in _split(file, header, (start, end, first, quoted)):
+    start, first = header.offset, header.number
+    if TextFile.of(file).splits and file.size > size:
+        for offset, number, _ in _split(file, header, (start, None, first, quoted)):
             if offset - start >= size:
                 yield start, offset, first, quoted
                 start, first = offset, number
-    yield start, end, first, quoted
+    yield start, None, first, quoted
 
 
 def read(file: File, span: Span) -> Iterator[Records]:
@@ -70,31 +82,51 @@ def _rows(file: File, span: Span) -> Iterator[Row]:
     wanted = [names.index(column) for column in file.columns.values()]
     named = max(index for index, name in enumerate(names) if name.strip()) + 1
     for _, number, cells in _split(file, header, span):
+        if isinstance(cells, Malformed):
+            yield number, cells
+            continue
+        is_first = number == header.number
         # Tables that were joined end to end repeat their header.
-        is_header = number == header.number or (cells == names and named > 1)
-        if is_header or (not cells and named > 1):
+        is_header = (cells == names and named > 1) or (is_first and not file.header)
+        if (
+            is_header
+            or (is_first and _folded(cells) == _folded(names))
+            or (not cells and named > 1)
+        ):
             continue
         if not "".join(cells).strip():  # an empty record, which keeps its line in `predict`
             cells = [""] * len(names)
         if len(cells) < named or "".join(cells[len(names) :]).strip():
             quotes = "in quotes" if span[-1] else "in quotes, and set format: csv"
-            raise file.error(
-                f"row {number}",
+            problem = (
                 f"it has {len(cells)} cell{'s' * (len(cells) > 1)}, but the header has {named} "
                 f"({listing(names[:named])}). Fix the row; put a cell that holds a separator or a "
-                f"line end {quotes}.",
+                f"line end {quotes}."
             )
-        yield number, [cells[index] for index in wanted]
+            yield number, Malformed(problem)
+        else:
+            yield number, [cells[index] for index in wanted]
 
 
-def _split(file: File, header: _Header, span: Span) -> Iterator[tuple[int, int, list[str]]]:
+def _folded(names: Sequence[str]) -> list[str]:
+    return [name.strip().casefold() for name in names]
+
+
+def _split(
+    file: File, header: _Header, span: Span
+) -> Iterator[tuple[int, int, Sequence[str] | Malformed]]:
     """Each row's offset, number and cells."""
     start, stop, number, quoted = span
-    offsets: list[int] = []
+    offsets, held = list[int](), list[str]()  # of the lines of the row that is being read
 
     def lines() -> Iterator[str]:
-        for offset, line in read_lines(file.path, start, stop):
+        size = 0
+        for offset, line in TextFile.of(file).lines(start, stop):
+            size = size + len(line) if held else len(line)
             offsets.append(offset)
+            held.append(line)
+            if size > MAX_RECORD_BYTES or len(held) > MAX_RECORD_LINES:
+                raise csv.Error  # `csv` bounds only each cell.
             yield f"{line}\n"
 
     if quoted:
@@ -105,8 +137,9 @@ def _split(file: File, header: _Header, span: Span) -> Iterator[tuple[int, int, 
         rows = (line[:-1].split("\t") if line != "\n" else [] for line in lines())
     try:
         for cells in rows:
-            yield offsets[0], number, cells
+            yield offsets[0], number, cells_of(held, cells)
             offsets.clear()
+            held.clear()
             number += 1
     except csv.Error as error:
         if "new-line" in str(error):
@@ -121,13 +154,15 @@ def _split(file: File, header: _Header, span: Span) -> Iterator[tuple[int, int, 
 
 def _find_header(file: File, wanted: Wanted) -> _Header | None:
     """The first of the rows in which the most names are known, under its best separator."""
-    lines = read_lines(file.path, 0, file.path.stat().st_size)
-    filled = ((n, at, line) for n, (at, line) in enumerate(lines, 1) if line.strip(" \t,;|"))
+    lines = enumerate(TextFile.of(file).lines(), 1)
+    filled = ((n, at, line) for n, (at, line) in lines if line.strip(" \t,;|"))
     candidates = [
         _Header.parse(line, separator, at, n)
         for n, at, line in islice(filled, _HEADER_LINES)
         for separator in _SEPARATORS[file.format]
     ]
+    if file.header and candidates:
+        return _given_header(file, candidates)
 
     def merit(header: _Header) -> tuple[int, int, int]:
         return len(wanted.recognize(set(header.names))), -header.number, len(header.names)
@@ -135,10 +170,22 @@ def _find_header(file: File, wanted: Wanted) -> _Header | None:
     return max(candidates, key=merit, default=None)
 
 
+def _given_header(file: File, rows: list[_Header]) -> _Header:
+    """With the separator under which the most rows have a cell for each name."""
+    fitting = [row for row in rows if len(row.names) == len(file.header)]
+    votes = Counter(row.separator for row in fitting)
+    separator = max(_SEPARATORS[file.format], key=lambda one: votes[one])
+    spaced = all(row.spaced for row in rows if row.separator == separator) and separator != "\t"
+    return _Header(list(file.header), separator, rows[0].offset, rows[0].number, spaced)
+
+
 def _has_quoting(file: File, header: _Header) -> bool:
     """pandas and spreadsheets quote the cells of a TSV file. In GLUE's, a quote is text."""
-    sample = read_lines(file.path, header.offset, header.offset + _QUOTING_SAMPLE)
-    lines = [line for _, line in sample if line.strip()]
+    lines, size = [], 0
+    for line in TextFile.of(file).read(header.offset):
+        lines += [line] if line.strip() else []
+        if (size := size + len(line) + 1) > _QUOTING_SAMPLE:
+            break
     text = "\n".join(lines) + "\n"
     cells = _QUOTED_CELL.findall(text)
     if text.count('"') != sum(cell.count('"') for cell in cells):
@@ -146,4 +193,5 @@ def _has_quoting(file: File, header: _Header) -> bool:
     if any("\t" in cell or "\n" in cell for cell in cells):
         # If every line is a whole row, two stray quotes have only happened to pair up.
         return len({line.count("\t") for line in lines}) > 1 or "\t" not in lines[0]
-    return '"' in lines[0] or any(re.search('^$|[",]', cell[1:-1]) for cell in cells)
+    is_all_quoted = '"' in lines[0] and (not file.header or len(cells) >= len(lines))
+    return is_all_quoted or any(re.search('^$|[",]', cell[1:-1]) for cell in cells)

@@ -9,12 +9,15 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from pipelines.errors import InputError, suggest
-from pipelines.places import Place, S3Path, children, place, side_by_side
+from pipelines.errors import InputError, listing, suggest
+from pipelines.places import Place, children, side_by_side, source_place
+from pipelines.remote import RemotePath
 from pipelines.sources import FORMATS
 from pipelines.sources.aligned import AlignedFiles
 from pipelines.sources.columns import SOURCE, Wanted
+from pipelines.sources.compression import codec_of, plain_name
 from pipelines.sources.records import LABEL, File
+from pipelines.sources.signatures import OPENING_BYTES, refuse_pointer
 from pipelines.sources.source import Source, Synthetic
 from pipelines.sources.synthetic import SyntheticFile
 from pipelines.sources.tagged import opens_with_tag
@@ -30,12 +33,19 @@ _BY_SUFFIX = {
 # Any other file is text, but reading these as text would train on the wrong thing.
 _REFUSED = {
     **dict.fromkeys([".xlsx", ".xls", ".ods"], "Save it as CSV."),
-    **dict.fromkeys([".gz", ".zst", ".bz2", ".xz", ".zip", ".tar"], "Unpack it first."),
+    **dict.fromkeys([".zip", ".tar", ".tgz", ".7z", ".rar", ".lz4"], "Unpack it first."),
 }
-_NOT_DATA = re.compile(r"[._].*|lock\.mdb|.*-lock")
+_NOT_STREAMED = ("parquet", "arrow", "lmdb")
+# What LMDB, Hadoop, Windows, macOS, Office, editors and the hub leave beside data.
+_NOT_DATA = re.compile(
+    r"[._].*|lock\.mdb|.*-lock|.*\.crc|.*_\$folder\$|thumbs\.db|desktop\.ini|icon\r|~\$.*|.*~"
+    r"|(readme|licen[cs]e)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json",
+    re.IGNORECASE,
+)
+_BESIDE_A_SAVED_DATASET = re.compile(r"state\.json|(cache-|tmp).*")
 
 
-def discover(source: Source, wanted: Wanted, key: str) -> list[File]:
+def discover(source: Source, number: int, wanted: Wanted, key: str) -> list[File]:
     """The source's files in order of name. `key` says where the job names it."""
     if isinstance(source, Synthetic):
         shape = source.words, source.records, source.length, source.target_length
@@ -44,32 +54,47 @@ def discover(source: Source, wanted: Wanted, key: str) -> list[File]:
         files = _files_of(source, wanted, key)
     else:
         files = _aligned_files(source, key)
-    return side_by_side(partial(_with_columns, wanted), files)
+    return side_by_side(partial(_with_columns, wanted), [replace(f, source=number) for f in files])
 
 
 def match_files(given: Place) -> tuple[Place, list[Place]]:
     """The folder that names are relative to, and the files that a path or a pattern stands for."""
+    if isinstance(given, RemotePath):
+        given.look_anew()
     root, matches = _match(given)
-    files = {file for match in matches for file in _files_under(match, match == given)}
+    # `**` reaches into folders such as Spark's _temporary, whose files have ordinary names.
+    asked = set(relative_name(given, root).split("/"))
+    folders = ((match, set(relative_name(match, root).split("/")[:-1])) for match in matches)
+    wanted = (match for match, names in folders if not any(n[0] in "._" for n in names - asked))
+    files = {file for match in wanted for file in _files_under(match, match == given)}
     return root, sorted(files, key=lambda file: str(file).split("/"))
 
 
 def relative_name(file: Place, root: Place) -> str:
-    return str(file).removeprefix(str(root)).lstrip("/")
+    return str(file.relative_to(root)).removeprefix("." * (file == root))  # type: ignore[arg-type]
 
 
-def _find(pattern: str, format: str | None, key: str) -> list[File]:
-    root, paths = match_files(given := place(pattern))
+def _find(pattern: str, source: Source, key: str) -> list[File]:
+    root, paths = match_files(given := source_place(pattern))
     if not paths:
         raise InputError(f"{key}: {_why_nothing(given)}")
     for path in paths:
         if isinstance(path, Path) and not (os.access(path, os.R_OK) and path.is_file()):
             raise InputError(f"{key}: {path} is not a readable file. Fix or remove it.")
-    return [File(path, relative_name(path, root), format or _format_of(path), {}) for path in paths]
+    if given.is_dir() and (given / "dataset_dict.json").exists():
+        splits = sorted({relative_name(path, root).partition("/")[0] for path in paths})
+        raise InputError(
+            f"{key}: {given} holds the splits {listing(splits)}. "
+            f"Name one, as in {given / splits[0]}."
+        )
+    file = partial(
+        File, encoding=source.encoding, header=source.columns or (), allowance=source.skip_malformed
+    )
+    return [file(path, relative_name(path, root), _format_of(path, source), {}) for path in paths]
 
 
 def _aligned_files(source: Source, key: str) -> list[File]:
-    sides = [_find(str(side), source.format, key) for side in (source.source, source.target)]
+    sides = [_find(str(side), source, key) for side in (source.source, source.target)]
     if table := next((file for file in chain(*sides) if file.format != "text"), None):
         raise InputError(
             f"{key}: {table.path} is named as {table.format}, but aligned files are plain text. "
@@ -80,14 +105,14 @@ def _aligned_files(source: Source, key: str) -> list[File]:
     if len(sources) > 1 or len(targets) > 1:
         sources, targets = _by_stem(sources, targets, key)
     return [
-        AlignedFiles(one.path, one.name, "aligned", {}, other.path)
+        AlignedFiles(**vars(replace(one, format="aligned")), target=other.path)
         for one, other in zip(sources, targets, strict=True)
     ]
 
 
 def _by_stem(sources: list[File], targets: list[File], key: str) -> list[list[File]]:
     """Two files belong together if their names differ in their last ending at most."""
-    sides = [{Path(f.name).with_suffix(""): f for f in files} for files in (sources, targets)]
+    sides = [{plain_name(f.name).with_suffix(""): f for f in files} for files in (sources, targets)]
     for files, own, other in zip((sources, targets), sides, reversed(sides), strict=True):
         paired = {own[stem].name for stem in own if stem in other}
         if lone := next((file for file in files if file.name not in paired), None):
@@ -101,20 +126,28 @@ def _by_stem(sources: list[File], targets: list[File], key: str) -> list[list[Fi
 def _files_of(source: Source, wanted: Wanted, key: str) -> list[File]:
     if (source.source or source.target) and SOURCE not in wanted.fields:
         raise InputError(f"{key}: only translation reads source and target. Write text: COLUMN.")
-    files = _find(str(source.path), source.format, key)
+    files = _find(str(source.path), source, key)
     if other := next((file for file in files if file.format != files[0].format), None):
         raise InputError(
             f"{key}: {source.path} mixes {files[0].format} ({files[0].name}) with {other.format} "
             f"({other.name}). Pick the data with a glob, or list each kind as its own source."
         )
+    if source.columns and files[0].format not in ("csv", "tsv"):
+        raise InputError(
+            f"{key}: columns names those of a CSV or TSV file, and {source.path} is "
+            f"{files[0].format}. Remove the key, and pick a column with text: COLUMN."
+        )
     # To a task with labels a tag is never text: `predict` would show the model its answer.
     may_be_tagged = LABEL in {**wanted.fields, **wanted.training} and not source.format
-    if may_be_tagged and files[0].format == "text" and any(opens_with_tag(f.path) for f in files):
+    if may_be_tagged and files[0].format == "text" and any(map(opens_with_tag, files)):
         return [replace(file, format="tagged") for file in files]
     return files
 
 
 def _with_columns(wanted: Wanted, file: File) -> File:
+    for path in file.paths:
+        if isinstance(path, Path) and path.stat().st_size < OPENING_BYTES:
+            refuse_pointer(path, path.read_bytes())
     try:
         return replace(file, columns=FORMATS[file.format].columns(file, wanted))
     except ValueError as error:
@@ -135,7 +168,7 @@ def _match(given: Place) -> tuple[Place, list[Place]]:
 
 
 def _files_under(path: Place, named: bool = False) -> Iterator[Place]:
-    if not named and _NOT_DATA.fullmatch(path.name):
+    if not named and _is_no_data(path):
         return
     if path.is_dir():
         for child in path.iterdir():
@@ -144,16 +177,27 @@ def _files_under(path: Place, named: bool = False) -> Iterator[Place]:
         yield path
 
 
-def _format_of(path: Place) -> str:
-    suffix = path.suffix.lower()
-    if suffix in _REFUSED:
+def _is_no_data(path: Place) -> bool:
+    if _BESIDE_A_SAVED_DATASET.fullmatch(path.name):
+        return (path.parent / "dataset_info.json").exists()
+    return bool(_NOT_DATA.fullmatch(path.name))
+
+
+def _format_of(path: Place, source: Source) -> str:
+    suffix = plain_name(path).suffix.lower()
+    if suffix in _REFUSED and not source.format:
         raise InputError(f"{path}: {suffix} files cannot be read. {_REFUSED[suffix]}")
-    return _BY_SUFFIX.get(suffix, "text")
+    format = source.format or _BY_SUFFIX.get(suffix, "tsv" if source.columns else "text")
+    if format in _NOT_STREAMED and codec_of(path):
+        if path.name.lower().endswith(".parquet.gzip"):  # as pandas' manual names a plain one
+            return format
+        raise InputError(f"{path}: {format} cannot be read while compressed. Unpack it first.")
+    return format
 
 
 def _why_nothing(given: Place) -> str:
-    if isinstance(given, S3Path) and not given.bucket.exists():
-        return f"there is no bucket {given.bucket}. Check its name."
+    if isinstance(given, RemotePath) and (reason := given.why_missing()):
+        return reason
     if given.is_dir():
         return f"the folder {given} holds no data files. Check the path."
     if re.search(r"[*?]", str(given)):

@@ -14,7 +14,15 @@ import lmdb
 from pipelines.errors import InputError, one_line
 from pipelines.local_copies import on_disk
 from pipelines.sources.columns import Wanted
-from pipelines.sources.records import MAX_RECORD_BYTES, TOO_LONG, File, Records, Span, to_records
+from pipelines.sources.records import (
+    MAX_RECORD_BYTES,
+    TOO_LONG,
+    File,
+    Malformed,
+    Records,
+    Span,
+    to_records,
+)
 
 _STRING_OPCODES = {"UNICODE", "SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8"}
 _FRAMING_OPCODES = {"PROTO", "FRAME", "MEMOIZE", "PUT", "BINPUT", "STOP"}
@@ -37,7 +45,7 @@ def read(file: File, span: Span) -> Iterator[Records]:
     first, count = span
     with _open(file) as (cursor, _):
         keys = islice(_walk(cursor, bytes.fromhex(first)), count)
-        yield from to_records(file, ((k, [_text(file, k, cursor.value())]) for k in keys), _name)
+        yield from to_records(file, ((k, _cells(file, k, cursor.value())) for k in keys), _name)
 
 
 def _name(key: bytes) -> str:
@@ -88,17 +96,20 @@ def _has_longer(cursor: Any, length: int) -> bool:
     return any(len(key) > length for key in cursor.iternext(values=False))
 
 
-def _text(file: File, key: bytes, value: bytes) -> str:
+def _cells(file: File, key: bytes, value: bytes) -> list[str] | Malformed:
+    if len(value) > MAX_RECORD_BYTES:
+        raise file.error(_name(key), TOO_LONG)
     try:
-        if len(value) > MAX_RECORD_BYTES:
-            raise ValueError(TOO_LONG)
         text = _pickled_string(value)
-        return (value if text is None else text.encode()).decode("utf-8-sig")
+        text = value.decode(file.encoding) if text is None else text
+        return [text.encode().decode("utf-8-sig")]
     except UnicodeError:
-        problem = "the value is neither UTF-8 nor a whole pickled string. Store it as one of those."
+        return Malformed(
+            f"the value is neither {file.encoding.upper()} nor a whole pickled string. Store it as "
+            "one of those, or set the source's encoding."
+        )
     except ValueError as error:
-        problem = str(error)
-    raise file.error(_name(key), problem)
+        return Malformed(str(error))
 
 
 def _pickled_string(value: bytes) -> str | None:

@@ -1,7 +1,7 @@
 """What every reader takes and gives."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from itertools import compress
 from typing import Any, Self
 
@@ -14,15 +14,25 @@ from pipelines.storage import WHOLE_HASH_BYTES, content_digest
 
 CHUNK_BYTES = 1 << 20
 CHUNK_RECORDS = 4096
-MAX_RECORD_BYTES = 32 << 20
-TOO_LONG = f"the record is over {MAX_RECORD_BYTES >> 20} MiB. Break it into documents."
+MAX_RECORD_BYTES, MAX_RECORD_LINES = 32 << 20, 10**6
+TOO_LONG = (
+    f"the record is over {MAX_RECORD_BYTES >> 20} MiB or {MAX_RECORD_LINES:,} lines. "
+    "Break it into documents."
+)
 LABEL = "label"  # the one field that is not text for the model
 
 Span = tuple[Any, ...]
 """A part of a file in its format's own terms, as plain data."""
 
-Row = tuple[Any, Sequence[str | None]]
+Row = tuple[Any, "Sequence[str | None] | Malformed"]
 """Where a record is, in its format's own terms, and a cell for each field."""
+
+
+@dataclass(frozen=True)
+class Malformed:
+    """In place of the cells of a record that the reader can go on after."""
+
+    problem: str
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,11 @@ class File:
     name: str  # relative to its source
     format: str
     columns: Mapping[str, str]  # the task's field -> the column that holds it
+    _: KW_ONLY
+    source: int = 0  # its source's place among those of the data set
+    encoding: str = "utf-8"
+    header: tuple[str, ...] = ()  # which the job gives for a table that has none
+    allowance: int = 0  # of malformed records, for all its source's files
 
     @property
     def paths(self) -> tuple[Place, ...]:
@@ -43,7 +58,7 @@ class File:
 
     def fingerprint(self) -> list[Any]:
         """All that decides which records the file gives, as plain data."""
-        parts: list[Any] = [self.name, self.format, self.columns]
+        parts: list[Any] = [self.name, self.format, self.columns, self.encoding, self.header]
         for path in self.paths:
             is_sampled = (stat := path.stat()).st_size > WHOLE_HASH_BYTES
             parts += [content_digest(path), stat.st_mtime_ns if is_sampled else None]
@@ -52,6 +67,13 @@ class File:
     def error(self, place: str, problem: str) -> InputError:
         return InputError(f"{self.path}, {place}: {problem}")
 
+    def limit_malformed(self, malformed: Sequence[str]) -> None:
+        if len(malformed) > self.allowance:
+            raise InputError(
+                f"{malformed[self.allowance]} That is malformed record {self.allowance + 1:,} of "
+                f"its source, whose skip_malformed is {self.allowance:,}."
+            )
+
 
 @dataclass(frozen=True)
 class Records:
@@ -59,6 +81,7 @@ class Records:
     file: File
     places: Sequence[Any]
     name_place: Callable[[Any], str]  # as in "row 212"
+    malformed: Sequence[str] = ()  # where and why, for each that stands here as an empty record
 
     def __len__(self) -> int:
         return len(self.cells)
@@ -82,10 +105,24 @@ def to_records(
     file: File, rows: Iterable[Row], name_place: Callable[[Any], str]
 ) -> Iterator[Records]:
     """Gathers rows into chunks of bounded size."""
-    for chunk in group(rows, lambda row: sum(len(cell or "") for cell in row[1]), CHUNK_BYTES):
+    malformed: list[str] = []
+
+    def sound() -> Iterator[tuple[Any, Sequence[str | None]]]:
+        for place, cells in rows:
+            if isinstance(cells, Malformed):
+                if not file.allowance:
+                    raise file.error(name_place(place), cells.problem)
+                malformed.append(f"{file.name}, {name_place(place)}: {cells.problem}")
+                file.limit_malformed(malformed)
+                cells = [None] * len(file.columns)
+            yield place, cells
+
+    for chunk in group(sound(), lambda row: sum(len(cell or "") for cell in row[1]), CHUNK_BYTES):
         places, cells = zip(*chunk, strict=True)
         columns = [pa.array(column, pa.string()) for column in zip(*cells, strict=True)]
-        yield Records(pa.record_batch(columns, names=list(file.columns)), file, places, name_place)
+        table = pa.record_batch(columns, names=list(file.columns))
+        yield Records(table, file, places, name_place, malformed)
+        malformed = []
 
 
 def group(items: Iterable[Any], weigh: Callable[[Any], int], size: int) -> Iterator[list[Any]]:

@@ -1,6 +1,10 @@
 """A source, as a job names it."""
 
+import codecs
 import os
+import re
+from collections import Counter
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -14,20 +18,53 @@ from pydantic import (
     model_validator,
 )
 
-from pipelines.places import place
+from pipelines.places import source_place
 from pipelines.section import Section, bad_key
 from pipelines.sources import FormatName
+
+MAX_SOURCES = 1000
 
 
 class Source(Section):
     """With a `path`, `source` and `target` name columns. Without one they are aligned files."""
 
     path: str | None = Field(None, min_length=1)
+    """A file, a folder or a glob; on a disk, or at an `s3://`, `gs://`, `hf://datasets/` or
+    `https://` [address](data.md#remote-sources)."""
     format: FormatName | None = None
+    """By default it goes by the [file's ending](data.md#sources)."""
+    encoding: str = "utf-8"
+    """Of the text, such as `cp1252` or `utf-16`."""
+    columns: tuple[str, ...] | None = Field(None, min_length=1)
+    """Names for the columns of a CSV or TSV file that has no header."""
     text: str | tuple[str, str] | None = None
+    """The text's [column](data.md#columns), or two for a pair. A nested field is `OUTER.INNER`."""
     label: str | None = Field(None, min_length=1)
+    """The label's column."""
     source: str | None = Field(None, min_length=1)
+    """In translation, the source's column; or without `path`, its file."""
     target: str | None = Field(None, min_length=1)
+    """Likewise the target's."""
+    skip_malformed: int = Field(0, ge=0, le=1000)
+    """How many [malformed records](data.md#malformed-records) may be skipped."""
+    weight: float | None = Field(None, ge=1e-9, le=1e15)
+    """In `data.train`, its share of the tokens in a [mixture](data.md#mixing)."""
+    name: str | None = Field(None, pattern=r"^\w[\w-]{0,39}$")
+    """What reports call it. By default it is named after its file or folder."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_known(cls, given: str) -> str:
+        try:
+            b"\0\0\0\0".decode(given)  # Unlike a look-up, this refuses codecs such as zlib.
+            name = codecs.lookup(given).name
+        except (LookupError, ValueError):
+            name = None
+        if name in (None, "unicode-escape", "raw-unicode-escape", "idna", "punycode"):
+            raise ValueError(
+                f"there is no encoding {given[:40]}. Give one such as cp1252 or utf-16."
+            )
+        return str(name).removesuffix("-sig")
 
     @field_validator("text", mode="before")
     @classmethod
@@ -40,7 +77,7 @@ class Source(Section):
     @field_validator("path", "source", "target")
     @classmethod
     def _absolute(cls, path: str, known: ValidationInfo) -> str:
-        return path if known.data.get("path") else str(place(path))
+        return path if known.data.get("path") else str(source_place(path))
 
     @model_validator(mode="after")
     def _names_files(self) -> Self:
@@ -49,9 +86,9 @@ class Source(Section):
         if not (self.source and self.target):
             missing = "target" if self.source else "source" if self.target else "path"
             raise bad_key(missing, "this key is missing. Add it.")
-        if self.format not in (None, "text"):
+        if self.format not in (None, "text") or self.columns:
             raise bad_key(
-                "format",
+                "columns" if self.columns else "format",
                 "source and target are files of plain text. For two columns of a table, "
                 "write {path: FILE, source: COLUMN, target: COLUMN}.",
             )
@@ -62,16 +99,35 @@ class Synthetic(Source):
     """The defaults are those of fairseq's dummy_mt."""
 
     format: Literal["synthetic"]
+    """Random words, in place of files."""
     words: int = Field(49_996, ge=1, le=1 << 20)
+    """The vocabulary adds 4 special tokens, and is rounded up to a multiple of 8."""
     records: int = Field(100_000, ge=1, le=10**9)
+    """How many there are."""
     length: int = Field(30, ge=3, le=1 << 20)
+    """Tokens in a text or a source, special ones included."""
     target_length: int = Field(30, ge=2, le=1 << 20)
+    """Tokens that the decoder is given, and so targets. `data.max_length` must be above it."""
 
     @model_validator(mode="after")
     def _names_no_file(self) -> Self:
-        for key in sorted(self.model_fields_set & Source.model_fields.keys() - {"format"}):
-            raise bad_key(key, "synthetic data has no file and no columns. Remove the key.")
+        for key, field in Source.model_fields.items():
+            if key != "format" and getattr(self, key) != field.default:
+                raise bad_key(key, "synthetic data has no file and no columns. Remove the key.")
         return self
+
+
+@lru_cache(maxsize=16)
+def names_of(sources: tuple[Source, ...]) -> list[str]:
+    """Each one's own; or the last part of its path that is no pattern, and that no other has."""
+    paths = [str(source.path or source.source or "synthetic").split("/") for source in sources]
+    stems = [[re.sub(r"\W+", "_", p.split(".")[0]) for p in path if "*" not in p] for path in paths]
+    uses = Counter(stem for own in stems for stem in set(own))
+    names: list[str] = []
+    for number, (source, own) in enumerate(zip(sources, stems, strict=True), start=1):
+        name = source.name or next((s[:40] for s in own[::-1] if s and uses[s] == 1), "")
+        names.append(name if name and name not in names else f"{name or 'source'}-{number}")
+    return names
 
 
 def _kind(given: Any) -> str:
@@ -81,6 +137,8 @@ def _kind(given: Any) -> str:
 
 def _as_sources(given: Any) -> Any:
     listed = given if isinstance(given, list | tuple) else [given]
+    if not listed:
+        raise ValueError("the list is empty. Name a source.")
     return [{"path": os.fspath(one)} if isinstance(one, str | Path) else one for one in listed]
 
 
@@ -89,4 +147,8 @@ AnySource = Annotated[
     Annotated[Source, Tag("<files>")] | Annotated[Synthetic, Tag("<synthetic>")],
     Discriminator(_kind),
 ]
-Sources = Annotated[tuple[AnySource, ...], BeforeValidator(_as_sources), Field(min_length=1)]
+Sources = Annotated[
+    tuple[AnySource, ...],
+    Field(min_length=1, max_length=MAX_SOURCES),
+    BeforeValidator(_as_sources, str | Source | Synthetic | list[str | Source | Synthetic]),
+]

@@ -1,10 +1,9 @@
 """Plain text: a record a line."""
 
 from collections.abc import Iterator
-from functools import partial
 
 from pipelines.sources.columns import Wanted
-from pipelines.sources.lines import cut, line_at, read_lines
+from pipelines.sources.lines import TextFile, cells_of, cut
 from pipelines.sources.records import File, Records, Span, to_records
 
 __all__ = ["columns", "cut", "read"]
@@ -15,5 +14,6 @@ def columns(file: File, wanted: Wanted) -> dict[str, str]:
 
 
 def read(file: File, span: Span) -> Iterator[Records]:
-    rows = ((offset, [line]) for offset, line in read_lines(file.path, *span))
-    return to_records(file, rows, partial(line_at, file.path))
+    text = TextFile.of(file)
+    rows = ((position, cells_of([line], [line])) for position, line in text.lines(*span))
+    return to_records(file, rows, text.name)

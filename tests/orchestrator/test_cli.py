@@ -1,4 +1,5 @@
 import json
+import re
 
 import pyarrow as pa
 import pytest
@@ -93,3 +94,13 @@ def test_predict_gives_a_line_for_each_record_and_the_stock_pipelines_fills(same
 
 def test_ui_without_runs_says_so(samestep, tmp_path):
     assert "holds no mlflow.db" in samestep("ui", tmp_path, code=2)
+
+
+def test_inspect_marks_masks_and_targets_in_colour_on_a_terminal(samestep, job_file, monkeypatch):
+    plain = samestep("inspect", job_file)
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    coloured = samestep("inspect", job_file)
+    assert re.sub("\x1b\\[[0-9;]*m", "", coloured) == plain
+    assert coloured.count("{\x1b[1;35m") == coloured.count("→ \x1b[1;32m") == plain.count("→") > 0

@@ -116,7 +116,7 @@ def test_a_damaged_newest_checkpoint_costs_the_steps_since_the_one_before(
 def test_a_damaged_line_of_the_journal_costs_no_other(job, capsys):
     run_until(8, job)
     lines = lines_of(journal := folder_of(job) / "metrics.jsonl")
-    write_lines(journal, ("garbage{" if '"step": 1,' in line else line for line in lines))
+    write_lines(journal, ("garbage{" if '"step": 1, "train"' in line else line for line in lines))
     orchestrator.run(job)
     assert [step for step, _ in steps_of(folder_of(job))] == list(range(2, 13))
     assert "metrics.jsonl: skipped 1 damaged" in capsys.readouterr().err

@@ -38,12 +38,13 @@ def test_a_run_leaves_its_summary_in_its_folder_and_in_mlflow(job, output, capsy
 
     tracked = client.get_run(summary["mlflow_run_id"])
     assert tracked.info.status == "FINISHED"
-    assert tracked.data.metrics == pytest.approx(summary["metrics"])
+    aside = ("system/", "prepare/", "perf/restarts")
+    curves = {name: v for name, v in tracked.data.metrics.items() if not name.startswith(aside)}
+    assert curves == pytest.approx(summary["metrics"])
     assert tracked.data.params.items() >= {"train.lr": "0.003", "data.train.records": "70"}.items()
     assert tracked.data.tags["version.transformers"] == transformers.__version__
-    assert [artifact.path for artifact in client.list_artifacts(tracked.info.run_id)] == [
-        "job.yaml"
-    ]
+    artifacts = [artifact.path for artifact in client.list_artifacts(tracked.info.run_id)]
+    assert artifacts == ["data", "job.yaml", "samples.json"]
     curve = {p.step: p.value for p in client.get_metric_history(tracked.info.run_id, "train/loss")}
     last = [result for _, result in steps_of(folder)[20:]]
     assert list(curve) == [1, 10, 20, 25]

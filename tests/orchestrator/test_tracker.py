@@ -75,7 +75,7 @@ def tracked(job, output):
         (key, point.step, point.value)
         for key in run.data.metrics
         for point in client.get_metric_history(run.info.run_id, key)
-        if not key.startswith("perf/")
+        if not key.startswith(("perf/", "prepare/", "system/"))
     ]
     return run.info.status, run.data.params["train.steps"], sorted(history)
 

@@ -13,7 +13,7 @@ from tests.support import corpus_of, recipe
 def test_baselines_equal_a_direct_calculation(tmp_path, prose, tokenizer, stock_tokenizer):
     masked = recipe(tokenizer, leave_unmasked_prob=0.2, random_token_prob=0.3)
     train = corpus_of(tmp_path / "train", prose[:300], masked)
-    valid = Order(corpus_of(tmp_path / "valid", prose[300:330], masked), 10**6, "tokens", None)
+    valid = Order.of(corpus_of(tmp_path / "valid", prose[300:330], masked), 10**6, "tokens", None)
     batch = Feed(valid, masked, range(1, 2)).global_batch(1)
 
     words = range(5, tokenizer.size)

@@ -41,7 +41,7 @@ def test_only_a_document_s_real_end_has_the_end_token(causal, tmp_path, overflow
     path = write_lines(tmp_path / "a.txt", ["1", "", "1 2 0 2 1", " "])
     causal["data"] = {"train": path, "max_length": 4, "overflow": overflow}
     task, batch = task_of(causal), batch_of(causal, f"batch.examples={len(expected)}")
-    assert sorted(map(task.show, batch)) == sorted(expected)
+    assert sorted(task.show(example).plain for example in batch) == sorted(expected)
     assert all(one["labels"] == [-100, *one["input_ids"][1:]] for one in batch)
 
 

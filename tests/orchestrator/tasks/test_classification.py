@@ -131,7 +131,8 @@ def test_named_sets_have_their_own_metrics(classifier, reviews, output):
     )
     seen = evaluate_run(run, str(reviews / "train.csv"))["valid/loss"]
     assert seen == pytest.approx(measured["valid/seen/loss"]) != measured["valid/held_out/loss"]
-    assert mlflow_client(output).get_run(summary["mlflow_run_id"]).data.metrics == measured
+    tracked = mlflow_client(output).get_run(summary["mlflow_run_id"]).data.metrics
+    assert tracked.items() >= measured.items()
     assert orchestrator.run(run / "job.yaml") == summary
 
 

@@ -79,7 +79,7 @@ def test_columns_are_named_by_the_source(tmp_path):
             'no column is called "label"; it has text, stars, id. .* label: COLUMN',
         ),
         (["Review_ID,label"], 'no column is called "text"'),
-        (["fine film,1", "dull,0"], "If that row is data, add a header"),
+        (["fine film,1", "dull,0"], "If that row is data, name the columns"),
         (["text,text,label"], 'more than one column is called "text"'),
         (
             ["text,label", '"a\nb",1', "", "c, d,1"],

@@ -32,7 +32,7 @@ def test_a_folder_of_mixed_formats_is_refused(folder):
         texts(folder)
 
 
-@pytest.mark.parametrize("name", ["a.xlsx", "a.txt.gz"])
+@pytest.mark.parametrize("name", ["a.xlsx", "a.tar.gz", "a.ZIP"])
 def test_a_format_that_is_not_supported_is_not_taken_for_text(tmp_path, name):
     with pytest.raises(InputError, match="files cannot be read"):
         texts(write_lines(tmp_path / name, ["a,b"]))

@@ -37,7 +37,7 @@ def test_records_do_not_depend_on_where_a_file_is_cut(tmp_path_factory, records,
     ("content", "message"),
     [
         (b"fine\ncaf\xe9\n", "line 2: byte 0xe9 is not UTF-8"),
-        ("one\ntwo\n".encode("utf-16"), "line 1: it holds NUL bytes, as UTF-16"),
+        ("one\ntwo\n".encode("utf-16"), "line 1: it is UTF-16, but is read as UTF-8"),
         (b"one\rtwo\r", "line 1: the lines end in a bare carriage return"),
     ],
 )
@@ -69,7 +69,7 @@ def test_json_lines_keep_text_as_text(tmp_path):
         ('{"text": 7}', '"text" is 7, not text'),
         ('{"body": "x"}', 'no column is called "text"; it has body'),
         ('{"text": "\\ud800"}', "half a character"),
-        ("[" * 100_000, "nested too deeply"),
+        ("[" * 100_000, "nested over 200 levels"),
     ],
     ids=range(6),
 )

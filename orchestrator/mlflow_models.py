@@ -1,0 +1,44 @@
+"""A run's model in MLflow. Its files are stored once, and the registry only points to them."""
+
+from contextlib import suppress
+
+from mlflow.entities import LoggedModelOutput
+from mlflow.exceptions import MlflowException
+
+from orchestrator.mlflow_entry import Entry
+from pipelines.local_copies import on_disk
+from pipelines.places import Place
+
+_STEPS = "samestep.steps"  # An extended run has a model for each time that it finished.
+
+
+def log_model(entry: Entry, folder: Place, steps: int) -> str:
+    """Returns its id."""
+    client, tags = entry.client, {_STEPS: str(steps)}
+    same = f"source_run_id = '{entry.id}' AND tags.`{_STEPS}` = '{steps}'"
+    found = client.search_logged_models([entry.experiment_id], same)
+    model = next(iter(found), None) or client.create_logged_model(
+        entry.experiment_id, "model", entry.id, tags
+    )
+    if model.status != "READY":
+        client.log_model_artifacts(model.model_id, str(on_disk(folder)))
+        outputs = client.get_run(entry.id).outputs
+        if model.model_id not in (
+            one.model_id for one in (outputs.model_outputs if outputs else ())
+        ):
+            client.log_outputs(entry.id, [LoggedModelOutput(model.model_id, steps)])
+        client.finalize_logged_model(model.model_id, "READY")
+    return str(model.model_id)
+
+
+def register(entry: Entry, model_id: str, name: str) -> int:
+    """Returns its version."""
+    # Given models:/ID, a database's registry would look for it in the process's default store.
+    client, source = entry.client, entry.client.get_logged_model(model_id).artifact_location
+    with suppress(MlflowException):  # It exists; any other failure shows in the calls below.
+        client.create_registered_model(name)
+    versions = client.search_model_versions(f"name = '{name}' AND run_id = '{entry.id}'")
+    same = next((one for one in versions if one.source == source), None)
+    return int(
+        (same or client.create_model_version(name, source, entry.id, model_id=model_id)).version
+    )

@@ -1,0 +1,84 @@
+"""A study's folder: its record, its summary, and where each of its runs lies."""
+
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from orchestrator.folder_lock import Confirm, locked
+from orchestrator.run_folder import RunFolder
+from pipelines.errors import InputError
+from pipelines.places import Place, children
+from pipelines.storage import read_versioned, remove_partial, write_json
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class StudyRecord:
+    """`study.json`: what a study must remember beyond its runs."""
+
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)  # by which MLflow knows it
+    # For each run that starts from others, all the sets of those that it has been made from.
+    origins: dict[str, list[Any]] = field(default_factory=dict)
+    preparations: dict[str, Any] = field(default_factory=dict)  # by the key of what each made
+    format: int = FORMAT
+
+    def name_for(self, name: str, origin: Any) -> str:
+        """A run is never overwritten, so from other runs than before it gets another folder."""
+        earlier = self.origins.get(name, [])
+        number = earlier.index(origin) if origin in earlier else len(earlier)
+        return f"{name}~{number + 1}" if number and origin else name
+
+    def remember(self, name: str, origin: Any) -> None:
+        if origin not in (earlier := self.origins.setdefault(name, [])):
+            earlier.append(origin)
+
+
+@dataclass(frozen=True)
+class StudyFolder:
+    path: Place
+
+    def record(self) -> StudyRecord:
+        """A new one, if the folder is free."""
+        path = self.path / "study.json"
+        if not path.is_file():
+            if foreign := [
+                p for p in children(self.path) if p.name[0] != "." and p.name != "ray.log"
+            ]:
+                kind = (
+                    "is a single run"
+                    if RunFolder(self.path).record()
+                    else f"holds {foreign[0].name}"
+                )
+                raise InputError(f"{self.path} {kind}, and is not a study. Choose another name.")
+            return StudyRecord()
+        try:
+            return StudyRecord(**read_versioned(path, FORMAT))
+        except (ValueError, TypeError):
+            raise InputError(f"{path} is damaged. Restore it, or choose another name.") from None
+
+    def write_record(self, record: StudyRecord) -> None:
+        write_json(self.path / "study.json", asdict(record))
+
+    def summary(self) -> dict[str, Any]:
+        return RunFolder(self.path).summary()
+
+    def write_summary(self, summary: Mapping[str, Any]) -> None:
+        RunFolder(self.path).write_summary(summary)
+
+    @contextmanager
+    def claim(self) -> Iterator[Confirm]:
+        with locked(self.path) as confirm:
+            remove_partial(self.path)
+            yield confirm
+
+    def hint(self) -> str | None:
+        """For someone who wanted one run, if this is a study or a stage with a sweep."""
+        for folder, stage in ((self.path, None), (self.path.parent, self.path.name)):
+            if (folder / "study.json").is_file():
+                best = StudyFolder(folder).summary().get("best", {})
+                runs = [f"{folder}/{run}" for name, run in best.items() if stage in (None, name)]
+                return f"The best of each stage: {', '.join(runs)}." if runs else None
+        return None
