@@ -42,6 +42,7 @@ class Entry:
             self.client = mlflow.MlflowClient(address.uri, registry_uri=_registry(address.uri))
             self._run = self._known(known_id, address.identity) or self._in_experiment(address)
         self.id: str = self._run.info.run_id
+        self._status: str = self._run.info.status
         self.experiment_id: str = self._run.info.experiment_id
         self._last_steps = {
             key: max(point.step for point in self.client.get_metric_history(self.id, key))
@@ -49,10 +50,11 @@ class Entry:
         }
 
     def set_status(self, status: str) -> None:
-        if status in _STATUS:
-            self.client.set_terminated(self.id, _STATUS[status])
-        else:
-            self.client.update_run(self.id, status="RUNNING")
+        """One that it has already keeps its time."""
+        if (wanted := _STATUS.get(status, "RUNNING")) != self._status:
+            update = self.client.update_run if wanted == "RUNNING" else self.client.set_terminated
+            update(self.id, status=wanted)
+            self._status = wanted
 
     def end_children(self) -> None:
         """Those that a kill has left running, and that nothing has resumed."""

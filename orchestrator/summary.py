@@ -83,7 +83,7 @@ class Summary:
         """For a finished run, of which MLflow lacks a part."""
         self.content[PENDING] = True
         self._send_restarts()
-        self.tracker.start(self._take_id)
+        self.tracker.start(self._take_id, runs=False)
         self._close("finished")
 
     def _count_start(self) -> None:

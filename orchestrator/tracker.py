@@ -49,8 +49,9 @@ class Tracker:
     def follow(self, journal: Journal, steps: int) -> None:
         self._journal, self._steps = journal, steps
 
-    def start(self, on_open: Callable[[str], None]) -> None:
+    def start(self, on_open: Callable[[str], None], *, runs: bool = True) -> None:
         """`on_open` gets the entry's id, from the other thread."""
+        self._runs = runs
         self._thread = threading.Thread(target=self._keep_sending, args=[on_open], daemon=True)
         self._thread.start()
 
@@ -111,7 +112,8 @@ class Tracker:
         entry, self._entry = self._entry, None  # It is kept only if its metrics arrive.
         if not entry:
             on_open((entry := self._open()).id)
-            entry.set_status("running")
+            if self._runs:
+                entry.set_status("running")
             self._rewinds = -1
         if self._journal:
             self._send_journal(entry, self._journal)

@@ -1,7 +1,9 @@
 """Where a job is tracked, and MLflow's own pages on the local runs."""
 
 import os
+import sqlite3
 import sys
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -69,9 +71,19 @@ def serve(output: Path, port: int) -> None:
     """Becomes an MLflow server on the local runs, reachable from this machine only."""
     if not (output / DATABASE).is_file():
         raise InputError(f"{output} holds no {DATABASE}. Run a job first, or name its output.")
-    Terminal().say(f"MLflow is starting at http://127.0.0.1:{port}. Ctrl-C ends it.")
+    Terminal().say(f"MLflow is starting. Ctrl-C ends it. Open {_runs_page(output, port)}")
     command = [sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}"]
     command += ["--workers=1", f"--backend-store-uri={local_uri(output)}"]
     command += [f"--artifacts-destination={output / ARTIFACTS}"]
     quiet = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     os.execve(sys.executable, command, SETTINGS | quiet | os.environ)
+
+
+def _runs_page(output: Path, port: int) -> str:
+    """Of the newest run's experiment. MLflow's own first page is about tracing agents."""
+    newest = "SELECT experiment_id FROM runs ORDER BY start_time DESC LIMIT 1"
+    with suppress(sqlite3.Error), closing(sqlite3.connect(output / DATABASE)) as database:
+        for (experiment,) in database.execute(newest):
+            page = f"experiments/{experiment}/runs?workflowType=machine_learning"
+            return f"http://127.0.0.1:{port}/#/{page}"
+    return f"http://127.0.0.1:{port}"
