@@ -78,7 +78,9 @@ def main() -> None:
             rows.append(row := figures(lines, size, each, options.tokenizer))
             files = "one file" if is_one_file else f"{size // each:,} files"
             print_row(f"{size // 10**6:,} MB in {files}", *(f"{value:,.0f}" for value in row))
-        print_row("ratio", *(f"**{large / small:.2f}**" for small, large in zip(*rows, strict=True)))
+        print_row(
+            "ratio", *(f"**{large / small:.2f}**" for small, large in zip(*rows, strict=True))
+        )
 
 
 if __name__ == "__main__":

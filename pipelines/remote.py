@@ -179,19 +179,23 @@ class HubPath(RemotePath):
     scheme, root_parts = "hf", 3
 
     @property
+    def _client(self) -> Any:
+        return _hub(os.environ.get("HF_ENDPOINT"))
+
+    @property
     def system(self) -> pyarrow.fs.FileSystem:
-        return pyarrow.fs.PyFileSystem(pyarrow.fs.FSSpecHandler(_hub()))
+        return pyarrow.fs.PyFileSystem(pyarrow.fs.FSSpecHandler(self._client))
 
     def why_missing(self) -> str | None:
         fix = "Check its name; if it is private or gated, set HF_TOKEN."
         return super().why_missing() and f"there is no data set {self.bucket}. {fix}"
 
     def look_anew(self) -> None:
-        _hub().invalidate_cache()
+        self._client.invalidate_cache()
 
     def etag(self) -> str:
         with self._asking():
-            return str(_hub().info(str(self.key))["blob_id"])
+            return str(self._client.info(str(self.key))["blob_id"])
 
 
 @dataclass(frozen=True, order=True)
@@ -295,10 +299,12 @@ def _gcs(emulator: str | None) -> pyarrow.fs.FileSystem:
     return pyarrow.fs.GcsFileSystem(anonymous=not is_known, retry_time_limit=patience)
 
 
-def _hub() -> Any:
+@cache
+def _hub(endpoint: str | None) -> Any:
+    """Its own cache of instances would give each thread one with listings of its own."""
     from huggingface_hub import HfFileSystem
 
-    return HfFileSystem(endpoint=os.environ.get("HF_ENDPOINT"))
+    return HfFileSystem(endpoint=endpoint, skip_instance_cache=True)
 
 
 def _status(info: FileInfo) -> Status | None:

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -39,3 +40,15 @@ def test_help_waits_for_no_large_library():
 @pytest.mark.parametrize("path", sorted(ROOT.glob("jobs/*.yaml")), ids=lambda path: path.name)
 def test_every_shipped_job_parses(path):
     assert load(path).name == path.stem
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name
+)
+def test_every_link_in_the_manual_leads_somewhere(page):
+    for file, _, anchor in re.findall(r"]\((?!http)([^)#]*)(#([^)]*))?\)", page.read_text("utf-8")):
+        target = page.parent / (file or page.name)
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]

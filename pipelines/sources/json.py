@@ -40,7 +40,7 @@ def cut(file: File, size: int) -> Iterator[Span]:
 def read(file: File, span: Span) -> Iterator[Records]:
     sample = _sample(file)
 
-    def cells(record: dict[str, Any] | Malformed) -> list[str | None] | Malformed:
+    def cells(record: dict[str, Any] | Malformed) -> list[str] | Malformed:
         try:
             if isinstance(record, Malformed):
                 return record
@@ -122,9 +122,7 @@ def _get(value: Any, name: str) -> Any:
     return _get(inner, rest) if rest and inner is not None else inner
 
 
-def _cell(
-    file: File, record: dict[str, Any], field: str, sample: Sequence[dict[str, Any]]
-) -> str | None:
+def _cell(file: File, record: dict[str, Any], field: str, sample: Sequence[dict[str, Any]]) -> str:
     if (value := _get(record, column := file.columns[field])) is _ABSENT:
         # Spark leaves a null field out. With a field of another name, the text may be in that.
         own, others = (
@@ -132,10 +130,10 @@ def _cell(
             (one for one in sample if _get(one, column) is not _ABSENT),
         )
         if any(own <= set(_names(other)) for other in others):
-            return None
+            return ""
         raise Wanted(file.columns).lacking(field, _names(record))
     if value is None or (isinstance(value, float) and math.isnan(value)):
-        return None
+        return ""
     if takes_numbers(field) and isinstance(value, int | float):
         return json.dumps(value)
     if not isinstance(value, str):

@@ -24,7 +24,7 @@ LABEL = "label"  # the one field that is not text for the model
 Span = tuple[Any, ...]
 """A part of a file in its format's own terms, as plain data."""
 
-Row = tuple[Any, "Sequence[str | None] | Malformed"]
+Row = tuple[Any, "Sequence[str] | Malformed"]
 """Where a record is, in its format's own terms, and a cell for each field."""
 
 
@@ -107,17 +107,17 @@ def to_records(
     """Gathers rows into chunks of bounded size."""
     malformed: list[str] = []
 
-    def sound() -> Iterator[tuple[Any, Sequence[str | None]]]:
+    def sound() -> Iterator[tuple[Any, Sequence[str]]]:
         for place, cells in rows:
             if isinstance(cells, Malformed):
                 if not file.allowance:
                     raise file.error(name_place(place), cells.problem)
                 malformed.append(f"{file.name}, {name_place(place)}: {cells.problem}")
                 file.limit_malformed(malformed)
-                cells = [None] * len(file.columns)
+                cells = [""] * len(file.columns)
             yield place, cells
 
-    for chunk in group(sound(), lambda row: sum(len(cell or "") for cell in row[1]), CHUNK_BYTES):
+    for chunk in group(sound(), lambda row: sum(map(len, row[1])), CHUNK_BYTES):
         places, cells = zip(*chunk, strict=True)
         columns = [pa.array(column, pa.string()) for column in zip(*cells, strict=True)]
         table = pa.record_batch(columns, names=list(file.columns))

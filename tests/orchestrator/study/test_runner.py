@@ -55,7 +55,7 @@ def test_a_study_ends_with_the_mean_and_spread_of_its_runs(finished, capsys):
 def test_a_run_of_a_study_is_the_run_that_it_would_be_alone(finished, classifier):
     folder = folder_of(finished[0])
     alone = classifier | {"seed": 2, "model": {"pretrained": str(folder / "pretrain")}}
-    orchestrator.run(alone, ["tokenizer=null"])
+    orchestrator.run(alone, ["tokenizer=null", "train.steps=40"])
     assert_same_weights(folder_of(alone), folder / "tune" / "seed=2")
 
 
