@@ -5,7 +5,7 @@ import uuid
 from typing import Any
 
 import orchestrator
-from orchestrator.inputs import Inputs, training_feed
+from orchestrator.inputs import Inputs, training_order
 from orchestrator.job_file import load_job
 from orchestrator.run_folder import RunFolder
 from orchestrator.terminal import Terminal, quiet_libraries
@@ -25,7 +25,8 @@ def inputs_of(job: dict[str, Any]) -> Inputs:
 
 def feed_of(inputs: Inputs) -> Feed:
     steps = range(1, (inputs.job.train.steps or 0) + 1)
-    return training_feed(inputs.task, inputs.corpus("train", map, Terminal()), steps)
+    order = training_order(inputs.job, inputs.corpus("train", map, Terminal()))
+    return Feed(order, inputs.recipe("train"), steps)
 
 
 def train_on_ray(job: dict[str, Any]) -> tuple[dict[str, Any], list[Step]]:

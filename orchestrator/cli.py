@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import shlex
 import signal
 import sys
@@ -171,6 +172,7 @@ def ui(
 
 
 def main() -> None:
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # A late call must fail, and start no Ray itself.
     gc.set_threshold(50_000)  # By default, collecting takes a fifth of the time of the imports.
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

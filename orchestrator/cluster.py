@@ -83,7 +83,7 @@ class Cluster(ExitStack):
         )
 
         def pauses() -> bool:
-            if stop and not group.has_begun:
+            if stop and (stop.at_once or not group.has_begun):
                 stop.raise_if_asked()
             elif stop:
                 self._terminal.say_once("Stopping after this step. Ctrl-C again stops at once.")

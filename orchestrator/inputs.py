@@ -163,11 +163,6 @@ def training_order(job: Job, corpus: Corpus) -> Order:
     return Order.of(corpus, *job.step_size, job.seed, weights=data.weights, rotate=data.rotate)
 
 
-def training_feed(task: Task, corpus: Corpus, steps: range) -> Feed:
-    """Of a job that is no branch."""
-    return Feed(training_order(task.job, corpus), task.recipe(training=True), steps)
-
-
 def evaluation_feed(task: Task, corpus: Corpus) -> Feed:
     order = Order.of(corpus, _EVALUATION_STEP_TOKENS, "tokens", seed=None)
     return Feed(order, task.recipe(training=False), range(1, order.steps_in(1) + 1))

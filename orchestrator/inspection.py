@@ -41,9 +41,8 @@ def inspect_step(spec: Job | Study, stage: str | None, step: int | None, as_json
     console = Console(soft_wrap=True)
     print(f"Step {step}: {len(batch)} examples, {batch['length'].to_numpy().sum()} tokens")
     for example, source in zip(examples, sources, strict=True):
-        shown = task.show(example)
-        origin = marked("\n", (f"{source}: " * (len(names) > 1), "dim"))
-        console.print(origin + (marked(shown) if isinstance(shown, str) else shown))
+        origin = f"{source}: " * (len(names) > 1)
+        console.print(marked("\n", (origin, "dim"), task.show(example)))
 
 
 def _of_study(study: Study, wanted: str | None, terminal: Terminal) -> tuple[Task, Order]:

@@ -1,6 +1,8 @@
 """A run's model in MLflow. Its files are stored once, and the registry only points to them."""
 
+import tempfile
 from contextlib import suppress
+from pathlib import Path
 
 from mlflow.entities import LoggedModelOutput
 from mlflow.exceptions import MlflowException
@@ -21,7 +23,8 @@ def log_model(entry: Entry, folder: Place, steps: int) -> str:
         entry.experiment_id, "model", entry.id, tags
     )
     if model.status != "READY":
-        client.log_model_artifacts(model.model_id, str(on_disk(folder)))
+        with tempfile.TemporaryDirectory() as scratch:
+            client.log_model_artifacts(model.model_id, str(on_disk(folder, Path(scratch))))
         outputs = client.get_run(entry.id).outputs
         if model.model_id not in (
             one.model_id for one in (outputs.model_outputs if outputs else ())

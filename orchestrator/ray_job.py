@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from orchestrator.spec import Job
+from orchestrator.terminal import Terminal
 from orchestrator.tracking import artifact_root, tracking_uri
 from orchestrator.uploads import Settling, relocated
 from pipelines.errors import InputError
@@ -30,7 +31,9 @@ def settled(given: Settling) -> Iterator[Settling]:
     if not _config().get("runtime_env", {}).get("working_dir"):
         yield given
         return
-    jobs: list[Job] = [given] if isinstance(given, Job) else given.outlines()
+    jobs: list[Job] = (
+        [given] if isinstance(given, Job) else [outline.job for outline in given.outlines]
+    )
     job, lost = jobs[0], "lies in the Ray job's temporary folder, and would be lost with it."
     for key, folder in (("output", job.output), *(("data.cache", one.cache) for one in jobs)):
         if _is_temporary(folder):
@@ -44,12 +47,17 @@ def settled(given: Settling) -> Iterator[Settling]:
         yield kept
 
 
-def point_to(mlflow_run_id: str) -> None:
+def point_to(mlflow_run_id: str, terminal: Terminal) -> None:
     """Adds to the Ray job's metadata, which Ray's own interface sets only at submission."""
+    if not job_id():
+        return
+    terminal.say_once(f"Ray's job {job_id()} is MLflow's run {mlflow_run_id}.")
     from ray._private.ray_constants import KV_NAMESPACE_JOB
     from ray.dashboard.modules.job.common import JobInfoStorageClient
     from ray.experimental import internal_kv
 
+    if not internal_kv._internal_kv_initialized():  # as when a finished job only catches up
+        return
     key = JobInfoStorageClient.JOB_DATA_KEY.format(job_id=job_id())
     if stored := internal_kv._internal_kv_get(key, namespace=KV_NAMESPACE_JOB):
         info = json.loads(stored)

@@ -53,8 +53,7 @@ def show_data(tracker: Tracker, plan: Plan) -> None:
     from orchestrator import pictures
 
     few = few_examples(plan.corpora["train"], plan.task.recipe(training=True), _SHOWN_EXAMPLES)
-    given = map(plan.task.show, few.drop_columns("length").to_pylist())
-    shown = [marked(one) if isinstance(one, str) else one for one in given]
+    shown = [marked(plan.task.show(one)) for one in few.drop_columns("length").to_pylist()]
     lengths = {split: corpus.tally.lengths for split, corpus in plan.corpora.items()}
     tracker.attach("data/lengths.png", lambda: pictures.lengths(lengths))
     tracker.attach("data/batch.png", lambda: pictures.examples(shown))
@@ -67,8 +66,7 @@ def add_datasets(entry: "Entry", plan: Plan) -> None:
     for split, sources in ({"train": data.train} | data.validation).items():
         corpus = plan.corpora[split]
         profile = {name: corpus.statistics[name] for name in ("records", "examples", "tokens")}
-        paths = (source.path or source.source or "synthetic" for source in sources)
-        entry.add_dataset(split, corpus.digest, ", ".join(paths), profile)
+        entry.add_dataset(split, corpus.digest, ", ".join(one.location for one in sources), profile)
 
 
 def common_tags() -> dict[str, str]:

@@ -11,6 +11,7 @@ from typing import Any
 @dataclass
 class Stop:
     signal: int | None = None
+    at_once: bool = False  # for a run in another thread, which no signal interrupts
 
     def __bool__(self) -> bool:
         return self.signal is not None

@@ -41,7 +41,9 @@ _SECRET, _HOOK = ".tracking-uri", "orchestrator.python_on_path.setup"
 def submit(file: str, overrides: Sequence[str], address: str, *, wait: bool, install: bool) -> int:
     """Returns the exit code."""
     terminal, job = Terminal(), load(file, overrides)
-    for tree in [read_job(file, overrides)] if isinstance(job, Job) else job.outline_trees():
+    for tree in (
+        [read_job(file, overrides)] if isinstance(job, Job) else [one.tree for one in job.outlines]
+    ):
         _refuse_relative_folders(tree)
     with tempfile.TemporaryDirectory() as folder:
         entry_point = pack(job, Path(folder), terminal)
@@ -95,7 +97,7 @@ def pack(job: Job | Study, folder: Path, terminal: Terminal) -> str:
         code = Path(task["file"]).expanduser()
         task["file"] = f"code/{content_digest(code)}/{code.name}"
         write_bytes(folder / task["file"], code.read_bytes())
-    uri = (job if isinstance(job, Job) else job.outlines()[0]).tracking.uri
+    uri = (job if isinstance(job, Job) else job.first_job).tracking.uri
     if uri:
         tree["tracking"]["uri"] = hide_passwords(uri)
     (folder / "job.yaml").write_text(dump_yaml(tree), "utf-8")

@@ -45,7 +45,7 @@ class Summary:
         self.tracker.follow(self.ledger.journal, plan.steps)
         was_cut_short = stored.get("status", "finished") != "finished"
         self._earlier_restarts = stored.get("restarts", 0) + was_cut_short if goes_on else 0
-        self._is_closed = False
+        self._is_closed, self._is_nested = False, bool(address.parent)
 
     @property
     def _restarts(self) -> int:
@@ -148,6 +148,5 @@ class Summary:
                 return
             self.content["mlflow_run_id"] = run_id
             self._folder.write_summary(self.content)
-        if job_id := ray_job.job_id():
-            ray_job.point_to(run_id)
-            self._terminal.say_once(f"Ray's job {job_id} is MLflow's run {run_id}.")
+        if not self._is_nested:
+            ray_job.point_to(run_id, self._terminal)

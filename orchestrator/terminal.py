@@ -28,10 +28,10 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
-def marked(*parts: str | tuple[str, str]) -> Text:
+def marked(*parts: str | tuple[str, str] | Text) -> Text:
     """Users' text, some of it in the style MASK or TARGET."""
     pairs = ((part, "") if isinstance(part, str) else part for part in parts)
-    return Text.assemble(*((printable(text), style) for text, style in pairs))
+    return Text.assemble(*(p if isinstance(p, Text) else (printable(p[0]), p[1]) for p in pairs))
 
 
 def aligned(rows: Sequence[Sequence[str]], left: int = 1) -> str:

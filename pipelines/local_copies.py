@@ -14,7 +14,7 @@ from pipelines.remote import RemotePath, WebPath
 from pipelines.storage import atomic, digest, sync
 
 
-def on_disk(place: Place) -> Path:
+def on_disk(place: Place, cache: Path | None = None) -> Path:
     """A file or folder as it is. A remote one is downloaded, once for each machine and content."""
     if not isinstance(place, RemotePath):
         return place
@@ -22,7 +22,7 @@ def on_disk(place: Place) -> Path:
     if not files:
         raise FileNotFoundError(f"{place} does not exist. Check the path.")
     names = [str(file.relative_to(place.parent)) for file in files]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "samestep")
+    cache = cache or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "samestep")
     copy = cache / digest(names, [file.etag() for file in files])
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(copy.with_suffix(".lock")):

@@ -150,8 +150,9 @@ class RemotePath:
         except Exception as error:  # each client of a server fails in its own ways
             if isinstance(self, S3Path) or isinstance(error, FileNotFoundError):
                 raise
+            said = error.args[0] if error.args and isinstance(error.args[0], str) else error
             raise Unreachable(
-                f"{self} could not be read: {one_line(error)}. Check the address and your access."
+                f"{self} could not be read: {one_line(said)}. Check the address and your access."
             ) from None
 
 
@@ -228,7 +229,8 @@ class WebPath(RemotePath):
 
     def stat(self) -> Status:
         headers = self._headers or {}
-        return Status(int(headers.get("Content-Length") or self._content[0]), 0)
+        told = None if "Content-Encoding" in headers else headers.get("Content-Length")
+        return Status(int(told or self._content[0]), 0)
 
     def etag(self) -> str:
         marks = [(self._headers or {}).get(name) for name in ("ETag", "Last-Modified")]
@@ -246,6 +248,10 @@ class WebPath(RemotePath):
             if response.status_code in (404, 410):
                 return None
             response.raise_for_status()
+            if response.status_code != 200:
+                raise ValueError(
+                    f"the server answered {response.status_code}, and not with all of it"
+                )
             if "html" in response.headers.get("Content-Type", "") and not self.suffix.startswith(
                 ".htm"
             ):
@@ -273,6 +279,8 @@ class WebPath(RemotePath):
                 self.url, headers=as_stored, stream=True, timeout=_ANSWER_SECONDS
             ) as reply,
         ):
+            # Some compress all the same, and some say so of a file that is stored compressed.
+            reply.raw.decode_content = not self.suffix.lower().startswith(".gz")
             yield reply
 
 

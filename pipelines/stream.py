@@ -95,11 +95,11 @@ class Stream:
         del earlier
         examples = self.corpus.read(blocks.tolist()) if examples is None else examples
 
-        counts = self.corpus.sizes("examples")
-        firsts = np.cumsum(counts) - counts
-        firsts -= firsts[self.corpus.blocks_of(self.turns[turn]).start]
-        each = Ragged.from_lengths(np.empty(0), counts[blocks])
-        numbers = firsts[blocks][each.rows] + each.positions
+        own = self.corpus.blocks_of(self.turns[turn])
+        all_counts = self.corpus.sizes("examples")[own]
+        counts, ends = all_counts[blocks - own.start], np.cumsum(all_counts)[blocks - own.start]
+        each = Ragged.from_lengths(np.empty(0), counts)
+        numbers = (ends - counts)[each.rows] + each.positions
         if self.seed is None:
             keys, shuffled = mix("evaluation", self.number, numbers), np.arange(len(numbers))
         else:
@@ -112,7 +112,7 @@ class Stream:
             blocks,
             examples,
             keys,
-            np.repeat(self.corpus.sources_of(blocks), counts[blocks]),
+            np.repeat(self.corpus.sources_of(blocks), counts),
             shuffled,
             np.cumsum(sizes, dtype=np.int64) - sizes,
         )

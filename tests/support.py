@@ -14,7 +14,8 @@ import torch
 from safetensors.torch import load
 
 import orchestrator
-from orchestrator.inputs import Inputs, training_feed
+from benchmarks.product import feed_of
+from orchestrator.inputs import Inputs
 from orchestrator.job_file import load_job
 from orchestrator.run_folder import RunFolder
 from orchestrator.terminal import Terminal
@@ -159,11 +160,7 @@ def task_of(job, *overrides):
 
 
 def batch_of(job, *overrides, step=1):
-    inputs = Inputs.of(load_job(job, overrides), Terminal())
-    feed = training_feed(
-        inputs.task, inputs.corpus("train", map, Terminal()), range(step, step + 1)
-    )
-    return feed.global_batch(step).to_pylist()
+    return feed_of(Inputs.of(load_job(job, overrides), Terminal())).global_batch(step).to_pylist()
 
 
 def folder_of(job):

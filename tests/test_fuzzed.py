@@ -220,5 +220,7 @@ def test_overrides_give_a_job_that_can_be_stored_or_a_short_message(
     except InputError as error:
         assert len(str(error)) < 1500
     else:
-        for one in loaded.outlines() if isinstance(loaded, Study) else [loaded]:
+        for one in (
+            [outline.job for outline in loaded.outlines] if isinstance(loaded, Study) else [loaded]
+        ):
             assert load(parse_yaml(to_yaml(one), "stored")).name == one.name

@@ -73,7 +73,7 @@ def rehearsal(
 ) -> Iterator[list[Rehearsed]]:
     """Unless `sampled`, it trains and stores the tokenizers. The stand-ins last until it ends."""
     quiet_libraries()
-    require_buckets(study.outlines()[0])
+    require_buckets(study.first_job)
     with tempfile.TemporaryDirectory() as scratch:
         stage = _Rehearsal(study, Path(scratch), terminal, sampled)
         points = study.points[: study.points.index(until) + 1] if until else study.points

@@ -47,7 +47,7 @@ class Report:
     ) -> None:
         self._study, self._record, self._standings = study, record, standings
         self._folder, self._confirm, self._terminal = StudyFolder(study.folder), confirm, terminal
-        self.address = replace(Address.of(study.outlines()[0], record.id), name=study.name)
+        self.address = replace(Address.of(study.first_job, record.id), name=study.name)
         self.content = self._folder.summary()
         self._plans: dict[str, Plan] = {}
         self._tracker: Tracker | None = None
@@ -177,9 +177,7 @@ class Report:
                 return
             self.content["mlflow_run_id"] = run_id
             self._folder.write_summary(self.content)
-        if job_id := ray_job.job_id():
-            ray_job.point_to(run_id)
-            self._terminal.say_once(f"Ray's job {job_id} is MLflow's run {run_id}.")
+        ray_job.point_to(run_id, self._terminal)
 
     def _describe(self, entry: "Entry") -> None:
         study, cells = self._study, _cells(self.content["results"])[:_DESCRIBED_ROWS]

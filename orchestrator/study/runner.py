@@ -1,5 +1,6 @@
 """A study from its file to its table: all is checked and tokenized, and then the runs train."""
 
+import signal
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack
 from fractions import Fraction
@@ -35,7 +36,7 @@ def prepare_study(study: Study) -> dict[str, Any]:
     with (
         ray_job.settled(study) as study,
         rehearsal(study, terminal, sampled=False) as runs,
-        Connection(study.outlines()[0].cache, terminal) as ray,
+        Connection(study.first_job.cache, terminal) as ray,
     ):
         for run, plan in rehearsed_plans(runs, partial(_mapper, ray, terminal), terminal):
             if (name := run.member.point.stage.name or study.name) not in statistics:
@@ -98,13 +99,17 @@ class _Schedule:
         self._running: dict[Future[None], tuple[Point, Fraction]] = {}
 
     def run(self) -> None:
-        while self._waiting and not self._stop:
-            if ready := self._ready():
-                self._take_up(ready[0], len(ready) + len(self._running))
-            else:
-                self._await_one()
-        while self._running:
-            self._await_one()
+        try:
+            while self._running or (self._waiting and not self._stop):
+                if not self._stop and (ready := self._ready()):
+                    self._take_up(ready[0], len(ready) + len(self._running))
+                else:
+                    self._await_one()
+        except BaseException:
+            # A thread that used Ray after its end would start another, without our precautions.
+            self._stop.signal, self._stop.at_once = self._stop.signal or signal.SIGTERM, True
+            wait(self._running)
+            raise
         self._stop.raise_if_asked()
         self._register_the_best()
 

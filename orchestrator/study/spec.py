@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 from math import prod
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from orchestrator.job_file import (
     JobSource,
@@ -22,6 +22,7 @@ from orchestrator.job_file import (
 )
 from orchestrator.spec import NAMES_A_FOLDER, Job
 from orchestrator.study.layers import merged, value_at, without
+from orchestrator.study.overrides import with_overrides
 from pipelines.errors import InputError, hide_passwords, suggest
 from pipelines.places import Place
 from pipelines.storage import digest
@@ -31,7 +32,6 @@ REFERENCES = ("branch.run", "model.pretrained", "tokenizer")  # the keys that ma
 
 _OWN_KEYS = ("name", "stages", "sweep", "rank_by")  # which are not those of a run's job
 _OF_THE_WHOLE = ("output", "tracking.uri", "tracking.experiment")
-_STAGE_NAME = re.compile(r"\w[\w-]{0,39}")
 _PLAIN_VALUE = re.compile(r"[\w.+-]{1,24}")
 _MAX_LABEL = 72
 
@@ -72,6 +72,11 @@ class Chosen:
     tree: Tree
 
 
+class Outline(NamedTuple):
+    tree: Tree
+    job: Job
+
+
 @dataclass(frozen=True)
 class Study:
     tree: Tree  # with the overrides applied
@@ -87,7 +92,7 @@ class Study:
         if "name" not in tree or "/" in study.name:
             problem = NAMES_A_FOLDER if "name" in tree else "this key is missing. Add it."
             raise InputError(f"{origin}, name: {problem}")
-        study.outlines()
+        _ = study.outlines  # which checks each run's job
         return study
 
     @property
@@ -96,7 +101,7 @@ class Study:
 
     @cached_property
     def folder(self) -> Place:
-        return self.outlines()[0].output / self.name
+        return self.first_job.output / self.name
 
     @cached_property
     def points(self) -> list[Point]:
@@ -107,7 +112,7 @@ class Study:
         ]
 
     def overridden(self, changes: Mapping[str, Any]) -> Self:
-        return self.of(_overridden(self.tree, changes, self.origin), self.origin)
+        return self.of(with_overrides(self.tree, changes, self.origin), self.origin)
 
     def where(self, point: Point) -> str:
         return f"{self.origin}, {point.name}"
@@ -143,22 +148,21 @@ class Study:
             tree = overridden(tree, {"train.keep_steps": [*kept, *wanted]})
         return tree
 
-    def outline_trees(self) -> list[Tree]:
+    @cached_property
+    def outlines(self) -> list[Outline]:
         """Each run's, as if the first run of every stage were its best."""
         chosen: dict[str, Chosen] = {}
-        trees = []
+        outlines = []
         for point in self.points:
-            trees.append(tree := self.tree_of(point, point.name, chosen))
-            folder = validated(tree, self.where(point)).folder
-            chosen.setdefault(point.stage.name, Chosen(folder, tree))
-        return trees
+            tree = self.tree_of(point, point.name, chosen)
+            outlines.append(Outline(tree, job := validated(tree, self.where(point))))
+            chosen.setdefault(point.stage.name, Chosen(job.folder, tree))
+        return outlines
 
-    def outlines(self) -> list[Job]:
-        return self._outlines
-
-    @cached_property
-    def _outlines(self) -> list[Job]:
-        return [validated(tree, self.origin) for tree in self.outline_trees()]
+    @property
+    def first_job(self) -> Job:
+        """Which has the output and the tracking of them all."""
+        return self.outlines[0].job
 
     @cached_property
     def _shared(self) -> Tree:
@@ -194,44 +198,12 @@ def load(source: JobSource, overrides: Overrides = ()) -> Job | Study:
         key.partition(".")[0] for key in (*map(str, tree), *changes)
     }:
         return validated(with_task_file(overridden(tree, changes), folder), origin)
-    tree = with_task_file(_overridden(tree, changes, origin), folder)
+    tree = with_task_file(with_overrides(tree, changes, origin), folder)
     if tree.get("stages"):
         tree["stages"] = [with_task_file(stage, folder) for stage in tree["stages"]]
     elif not tree.get("sweep"):
         return validated(without(tree, *_OWN_KEYS[1:]), origin)
     return Study.of(tree, origin)
-
-
-def _tidied(tree: Tree, origin: str) -> Tree:
-    """With stages that have names, and with sweeps whose keys are dotted."""
-
-    def tidy(layer: Tree, where: str) -> Tree:
-        if not isinstance(sweep := layer.get("sweep"), dict | None):
-            raise InputError(f"{where}, sweep: give keys with lists, as in {{seed: [1, 2, 3]}}.")
-        return layer | ({"sweep": dict(_dotted(sweep))} if sweep else {})
-
-    if (stages := tree.get("stages")) is None:
-        return tidy(tree, origin)
-    if not (isinstance(stages, list) and stages and all(isinstance(one, dict) for one in stages)):
-        raise InputError(f"{origin}, stages: give a list, each entry with a name and a job's keys.")
-    names = [str(stage.get("name", "")) for stage in stages]
-    for number, name in enumerate(names, start=1):
-        if not _STAGE_NAME.fullmatch(name) or name.lower() in map(str.lower, names[: number - 1]):
-            raise InputError(
-                f"{origin}, stage {number}, name: give it one of its own, of up to 40 letters, "
-                "digits, _ and -."
-            )
-    named = zip(stages, names, strict=True)
-    tidied = [tidy(stage | {"name": name}, f"{origin}, {name}") for stage, name in named]
-    return tidy(tree, origin) | {"stages": tidied}
-
-
-def _dotted(sweep: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, values in sweep.items():
-        if isinstance(values, dict):
-            yield from _dotted(values, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", values
 
 
 def _stages(tree: Tree, origin: str) -> Iterator[Stage]:
@@ -272,36 +244,3 @@ def _spelled(value: Any) -> str:
         return text
     words = re.findall(r"[^\W_]+", hide_passwords(text).rpartition("/")[2])
     return "-".join([*filter(None, ["-".join(words)[-24:].strip("-")]), digest(text)[:6]])
-
-
-def _overridden(tree: Tree, changes: Mapping[str, Any], origin: str) -> Tree:
-    """A key is set for every run, whatever its stage says; stages.NAME.KEY for one stage's."""
-    for key, value in changes.items():
-        stages = (tree := _tidied(tree, origin)).get("stages") or []
-        if key.startswith("stages."):
-            name, _, inner = key.removeprefix("stages.").partition(".")
-            if name not in (names := [stage["name"] for stage in stages]) or not inner:
-                hint = suggest(name, names) if names else "This job has none."
-                raise InputError(f"{key}: write stages.NAME.KEY=VALUE, with a stage's name. {hint}")
-            changed = [_set(one, inner, value) if one["name"] == name else one for one in stages]
-            tree = tree | {"stages": changed}
-            continue
-        tree = _set(tree, key, value)
-        if stages and key not in ("name", "stages"):
-            inner = key.removeprefix("sweep.")
-            tree["stages"] = [
-                _unswept(without(stage, inner, others=True), inner) for stage in stages
-            ]
-    return _tidied(tree, origin)
-
-
-def _set(layer: Tree, key: str, value: Any) -> Tree:
-    if key.startswith("sweep."):
-        return layer | {"sweep": (layer.get("sweep") or {}) | {key.removeprefix("sweep."): value}}
-    return _unswept(overridden(layer, {key: value}), key)
-
-
-def _unswept(layer: Tree, key: str) -> Tree:
-    if not isinstance(sweep := layer.get("sweep"), dict):
-        return layer
-    return layer | {"sweep": {k: v for k, v in sweep.items() if not f"{k}.".startswith(f"{key}.")}}

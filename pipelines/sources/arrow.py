@@ -10,6 +10,8 @@ from pipelines.sources.columns import Wanted
 from pipelines.sources.records import File, Records, Span, group
 from pipelines.sources.tables import as_records, column_of, reading, typed_columns
 
+_END = b"\xff\xff\xff\xff\0\0\0\0"
+
 
 def columns(file: File, wanted: Wanted) -> dict[str, str]:
     with reading(file), pa.memory_map(str(on_disk(file.path))) as mapped:
@@ -43,3 +45,7 @@ def _batches(file: File, start: int) -> Iterator[pa.RecordBatch]:
             batches = map(reader.get_batch, range(start, reader.num_record_batches))
         for batch in batches:
             yield pa.record_batch({name: column_of(batch, name) for name in file.columns.values()})
+        # Arrow's reader takes any end between two batches for the stream's.
+        is_whole = mapped.tell() == mapped.size() and mapped.read_at(8, mapped.size() - 8) == _END
+        if isinstance(reader, pa.RecordBatchReader) and not is_whole:
+            raise pa.ArrowInvalid("its stream does not end where the file does")

@@ -17,7 +17,8 @@ _USUAL = {
     TARGET: ["target", "tgt"],
 }
 _UNNAMED = re.compile(r"\s*|Unnamed: \d+|__index_level_\d+__")  # as pandas writes its index
-_KEY = re.compile(r"(.*[_ ])?(id|idx|index)", re.IGNORECASE)  # never the text or the label
+# These are never taken for the text or the label.
+_KEY = re.compile(r".*(ids?|idx|index|ur[li]|path|file(_?name)?|date|time(stamp)?)", re.IGNORECASE)
 
 Fields = Mapping[str, str | None]
 """What a task reads, and the column that the job names for each, if it does."""

@@ -3,9 +3,9 @@
 import lzma
 from collections.abc import Iterator
 from contextlib import contextmanager
-from io import BufferedReader
+from io import BufferedReader, RawIOBase
 from pathlib import PurePosixPath
-from typing import IO
+from typing import IO, Any
 
 import pyarrow as pa
 
@@ -41,14 +41,8 @@ def unpacked(path: Place) -> Iterator[IO[bytes]]:
         try:
             if not path.stat().st_size:
                 raise EOFError("it is empty")
-            if codec != "xz":
-                yield BufferedReader(pa.CompressedInputStream(stream, codec), _BUFFER_BYTES)
-                return
-            with lzma.open(stream) as content:
-                yield content
-                # lzma stops in silence where one of several streams has a damaged start.
-                if not content.read(1) and stream.read(_BUFFER_BYTES).strip(b"\0"):
-                    raise EOFError("it goes on with something else")
+            content = _Xz(stream) if codec == "xz" else pa.CompressedInputStream(stream, codec)
+            yield BufferedReader(content, _BUFFER_BYTES)
         except (EOFError, OSError, lzma.LZMAError, pa.ArrowException) as error:
             if is_outage(error):
                 raise
@@ -56,3 +50,29 @@ def unpacked(path: Place) -> Iterator[IO[bytes]]:
                 f"{path} is not a whole {codec} file: {one_line(error)}. Copy it again; or, if it "
                 f"is not compressed, take {path.suffix} from its name."
             ) from None
+
+
+class _Xz(RawIOBase):
+    """`lzma.open` ends in silence at padding between streams, and at a later, damaged one."""
+
+    def __init__(self, packed: IO[bytes]) -> None:
+        self._packed, self._stream = packed, lzma.LZMADecompressor()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            given = b""
+            if self._stream.eof:
+                given = self._stream.unused_data.lstrip(b"\0")
+                while not given and (more := self._packed.read(_BUFFER_BYTES)):
+                    given = more.lstrip(b"\0")
+                if not given:
+                    return 0
+                self._stream = lzma.LZMADecompressor(lzma.FORMAT_XZ)
+            elif self._stream.needs_input and not (given := self._packed.read(_BUFFER_BYTES)):
+                raise EOFError("its end is missing")
+            if content := self._stream.decompress(given, len(buffer)):
+                buffer[: len(content)] = content
+                return len(content)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Self
 
-from pipelines.errors import listing
+from pipelines.errors import InputError, listing
 from pipelines.sources.columns import Wanted
 from pipelines.sources.lines import TextFile, cells_of
 from pipelines.sources.records import (
@@ -52,7 +52,8 @@ def columns(file: File, wanted: Wanted) -> dict[str, str]:
     if not (file.header or wanted.recognize(header.names)):
         problem = wanted.lacking(next(iter(wanted.fields)), header.names)
         raise ValueError(
-            f"{problem} If that row is data, name the columns: {{path: ..., columns: [...]}}."
+            f"{problem} If that row is data, name the columns: {{path: ..., columns: [...]}}. "
+            "If it is a title, leave an empty row below it."
         )
     return wanted.among(header.names)
 
@@ -147,7 +148,8 @@ def _split(
         else:
             problem = (
                 "a cell opens with a quote that does not close at its end. "
-                'Put the whole cell in quotes, and write each " inside it twice.'
+                'Put the whole cell in quotes, and write each " inside it twice, not as \\". '
+                'Spark does so with escape="\\"".'
             )
         raise file.error(f"row {number}", problem) from None
 
@@ -167,7 +169,16 @@ def _find_header(file: File, wanted: Wanted) -> _Header | None:
     def merit(header: _Header) -> tuple[int, int, int]:
         return len(wanted.recognize(set(header.names))), -header.number, len(header.names)
 
-    return max(candidates, key=merit, default=None)
+    above = {(row.number + 1, row.separator): row.names for row in candidates}
+
+    def may_be_header(header: _Header) -> bool:
+        """Under a row as full as itself, one known name is a cell that happens to say `text`."""
+        before = above.get((header.number, header.separator), [])
+        filled = sum(bool(cell.strip()) for cell in before)
+        is_row = len(before) == len(header.names) and filled >= min(2, len(before))
+        return not is_row or merit(header)[0] > 1
+
+    return max(filter(may_be_header, candidates), key=merit, default=None)
 
 
 def _given_header(file: File, rows: list[_Header]) -> _Header:
@@ -175,6 +186,12 @@ def _given_header(file: File, rows: list[_Header]) -> _Header:
     fitting = [row for row in rows if len(row.names) == len(file.header)]
     votes = Counter(row.separator for row in fitting)
     separator = max(_SEPARATORS[file.format], key=lambda one: votes[one])
+    rivals = [one for one, count in votes.items() if count == votes[separator]]
+    if len(rivals) > 1 and len(file.header) > 1 and separator != "\t":
+        raise InputError(
+            f"{file.path}: its rows have {len(file.header)} cells whether {rivals[0]!r} or "
+            f"{rivals[1]!r} is the separator. Add a header row, which shows that."
+        )
     spaced = all(row.spaced for row in rows if row.separator == separator) and separator != "\t"
     return _Header(list(file.header), separator, rows[0].offset, rows[0].number, spaced)
 
@@ -192,6 +209,7 @@ def _has_quoting(file: File, header: _Header) -> bool:
         return False  # No writer that quotes leaves a quote outside a quoted cell.
     if any("\t" in cell or "\n" in cell for cell in cells):
         # If every line is a whole row, two stray quotes have only happened to pair up.
-        return len({line.count("\t") for line in lines}) > 1 or "\t" not in lines[0]
+        is_ragged = len({line.count("\t") for line in lines}) > 1 or "\t" not in lines[0]
+        return is_ragged or any('""' in cell[1:-1] for cell in cells)
     is_all_quoted = '"' in lines[0] and (not file.header or len(cells) >= len(lines))
     return is_all_quoted or any(re.search('^$|[",]', cell[1:-1]) for cell in cells)

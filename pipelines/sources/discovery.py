@@ -16,6 +16,7 @@ from pipelines.sources import FORMATS
 from pipelines.sources.aligned import AlignedFiles
 from pipelines.sources.columns import SOURCE, Wanted
 from pipelines.sources.compression import codec_of, plain_name
+from pipelines.sources.json import looks_like_json
 from pipelines.sources.records import LABEL, File
 from pipelines.sources.signatures import OPENING_BYTES, refuse_pointer
 from pipelines.sources.source import Source, Synthetic
@@ -38,7 +39,7 @@ _REFUSED = {
 _NOT_STREAMED = ("parquet", "arrow", "lmdb")
 # What LMDB, Hadoop, Windows, macOS, Office, editors and the hub leave beside data.
 _NOT_DATA = re.compile(
-    r"[._].*|lock\.mdb|.*-lock|.*\.crc|.*_\$folder\$|thumbs\.db|desktop\.ini|icon\r|~\$.*|.*~"
+    r"[._].*|lock\.mdb|.*-lock|.*\.crc|.*_\$folder\$|thumbs\.db|desktop\.ini|icon\r|~\$.*|.*(~|\.bak|\.orig)"
     r"|(readme|licen[cs]e)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json",
     re.IGNORECASE,
 )
@@ -87,10 +88,20 @@ def _find(pattern: str, source: Source, key: str) -> list[File]:
             f"{key}: {given} holds the splits {listing(splits)}. "
             f"Name one, as in {given / splits[0]}."
         )
+    if twin := _compressed_twin(paths):
+        raise InputError(
+            f"{key}: {twin} lies beside the same file unpacked, so its text would count twice. "
+            "Remove one, or pick the data with a glob."
+        )
     file = partial(
         File, encoding=source.encoding, header=source.columns or (), allowance=source.skip_malformed
     )
     return [file(path, relative_name(path, root), _format_of(path, source), {}) for path in paths]
+
+
+def _compressed_twin(paths: list[Place]) -> Place | None:
+    names = set(map(str, paths))
+    return next((p for p in paths if codec_of(p) and str(p).removesuffix(p.suffix) in names), None)
 
 
 def _aligned_files(source: Source, key: str) -> list[File]:
@@ -137,6 +148,11 @@ def _files_of(source: Source, wanted: Wanted, key: str) -> list[File]:
             f"{key}: columns names those of a CSV or TSV file, and {source.path} is "
             f"{files[0].format}. Remove the key, and pick a column with text: COLUMN."
         )
+    if files[0].format == "text" and not source.format and looks_like_json(files[0]):
+        raise InputError(
+            f"{key}: {files[0].path} holds JSON, but its name does not say so. Write "
+            "{path: ..., format: json} to read its records, or format: text for its raw lines."
+        )
     # To a task with labels a tag is never text: `predict` would show the model its answer.
     may_be_tagged = LABEL in {**wanted.fields, **wanted.training} and not source.format
     if may_be_tagged and files[0].format == "text" and any(map(opens_with_tag, files)):
@@ -148,7 +164,14 @@ def _with_columns(wanted: Wanted, file: File) -> File:
     for path in file.paths:
         if isinstance(path, Path) and path.stat().st_size < OPENING_BYTES:
             refuse_pointer(path, path.read_bytes())
+    partitions = [folder.partition("=")[0] for folder in file.name.split("/")[:-1] if "=" in folder]
     try:
+        for field, column in wanted.recognize(set(partitions)).items():
+            if field in wanted.fields:
+                raise ValueError(
+                    f'its "{column}" is in its folder\'s name, which is not read. Write the data '
+                    "without partitioning it by that column."
+                )
         return replace(file, columns=FORMATS[file.format].columns(file, wanted))
     except ValueError as error:
         raise InputError(f"{file.path}: {error}") from None

@@ -29,6 +29,13 @@ def columns(file: File, wanted: Wanted) -> dict[str, str]:
     names = [name for record in sample for name in _names(record)]
     nested = (name for name in wanted.names if "." in name)
     names += [name for name in nested if any(_get(one, name) is not _ABSENT for one in sample)]
+    if len(sample) == 1 and not _is_array(file):
+        for key, value in sample[0].items():
+            if isinstance(value, list) and value[1:] and not wanted.recognize(set(names)):
+                raise ValueError(
+                    f'it is one object, whose "{key}" is a list. If those are the records, write '
+                    f"them as a file of their own. {_FIX}"
+                )
     spellings = {name.strip().casefold(): name for name in reversed(names)}
     return wanted.among(list(dict.fromkeys([*_names(sample[0]), *reversed(spellings.values())])))
 
@@ -52,8 +59,13 @@ def read(file: File, span: Span) -> Iterator[Records]:
     return to_records(file, ((place, cells(record)) for place, record in parsed), name_place)
 
 
+def looks_like_json(file: File) -> bool:
+    """Whether it starts as an object with a named field does, alone or in an array."""
+    return bool(re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', TextFile.of(file).opening()))
+
+
 def _is_array(file: File) -> bool:
-    return bool(re.match(r"\s*\[\s*[{\]]", next(TextFile.of(file).chunks(1024), "")))
+    return bool(re.match(r"\s*\[\s*[{\]]", TextFile.of(file).opening()))
 
 
 def _records(file: File, span: Span) -> tuple[Parsed, Namer]:

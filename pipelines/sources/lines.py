@@ -85,6 +85,11 @@ class TextFile:
     def read(self, start: int = 0) -> Iterator[str]:
         return (line for _, line in self.lines(start))
 
+    def opening(self) -> str:
+        """Its first characters, unchecked."""
+        with self._decoding() as stream:
+            return stream.read(OPENING_BYTES).removeprefix("\ufeff")
+
     def chunks(self, size: int = CHUNK_BYTES) -> Iterator[str]:
         """All of its text, for a format in which a line may be of any length."""
         with self._decoding() as stream:

@@ -45,7 +45,8 @@ def require_text(path: Place, encoding: str | None, opening: bytes) -> None:
     given = encoding or "utf-8"
     marked = next((name for mark, name in _MARKS.items() if opening.startswith(mark)), None)
     seen = marked or next((name for one, name in _UNMARKED.items() if re.match(one, opening)), None)
-    if seen and not given.startswith(seen):
+    is_swapped = marked and given.endswith("-be" if opening[0] == 0xFF else "-le")
+    if seen and (is_swapped or not given.startswith(seen)):
         other = f", or set the source's encoding: {{path: ..., encoding: {seen}}}" * bool(encoding)
         raise InputError(
             f"{path}, line 1: it is {seen.upper()}, but is read as {given.upper()}. "

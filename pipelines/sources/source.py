@@ -47,10 +47,14 @@ class Source(Section):
     """Likewise the target's."""
     skip_malformed: int = Field(0, ge=0, le=1000)
     """How many [malformed records](data.md#malformed-records) may be skipped."""
-    weight: float | None = Field(None, ge=1e-9, le=1e15)
+    weight: float | None = Field(None, gt=0, le=1e15)
     """In `data.train`, its share of the tokens in a [mixture](data.md#mixing)."""
     name: str | None = Field(None, pattern=r"^\w[\w-]{0,39}$")
     """What reports call it. By default it is named after its file or folder."""
+
+    @property
+    def location(self) -> str:
+        return self.path or self.source or "synthetic"
 
     @field_validator("encoding")
     @classmethod
@@ -120,7 +124,7 @@ class Synthetic(Source):
 @lru_cache(maxsize=16)
 def names_of(sources: tuple[Source, ...]) -> list[str]:
     """Each one's own; or the last part of its path that is no pattern, and that no other has."""
-    paths = [str(source.path or source.source or "synthetic").split("/") for source in sources]
+    paths = [source.location.split("/") for source in sources]
     stems = [[re.sub(r"\W+", "_", p.split(".")[0]) for p in path if "*" not in p] for path in paths]
     uses = Counter(stem for own in stems for stem in set(own))
     names: list[str] = []

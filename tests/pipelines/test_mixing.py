@@ -95,6 +95,12 @@ def test_each_source_goes_through_its_own_epochs(corpus, stock_tokenizer, size, 
     assert unit == "tokens" or set(np.bincount(taken.steps)) == {size}
 
 
+def test_a_step_in_which_no_example_starts_is_empty_and_harmless(job, paths):
+    sources = [{"path": paths["long"], "weight": 1}] * 4
+    orchestrator.run(job, {"data.train": sources, "batch.tokens": 32})
+    assert 0 in [row["tokens"] for _, row in steps_of(folder_of(job))]
+
+
 def test_rotating_shards_take_an_epoch_each(corpus, stock_tokenizer):
     order = Order.of(corpus, 25, "examples", 1, window_tokens=8000, rotate=True)
     assert [order.steps_in(epochs) for epochs in (1, 2, 3, 4)] == [36, 39, 39, 75]

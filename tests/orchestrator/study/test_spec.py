@@ -31,7 +31,7 @@ def jobs(tmp_path):
     def jobs(*overrides):
         (path := tmp_path / "s.yaml").write_text(STUDY)
         study = load(path, [f"output={tmp_path}", *overrides])
-        return {job.name.removeprefix("s/"): job for job in study.outlines()}
+        return {job.name.removeprefix("s/"): job for _, job in study.outlines}
 
     return jobs
 
@@ -75,7 +75,7 @@ def test_a_sweep_works_on_a_plain_job_and_over_any_key(job):
     assert isinstance(load(job | {"sweep": {"seed": [1, 2]}}, ["seed=5"]), Job)
     sources = ["a/x.txt", "b/x.txt", {"path": "../c d.csv", "text": "t"}]
     study = load(job, {"sweep.data.train": sources})
-    assert [one.data.train[0].text for one in study.outlines()] == [None, None, "t"]
+    assert [one.data.train[0].text for _, one in study.outlines] == [None, None, "t"]
     names = [point.name for point in study.points]
     assert len(set(names)) == 3
     assert all(name.startswith("data.train=") and "/" not in name for name in names)

@@ -8,7 +8,8 @@ from datetime import timedelta
 import pytest
 import torch
 
-from orchestrator.inputs import Inputs, evaluation_feed, training_feed
+from benchmarks.product import feed_of
+from orchestrator.inputs import Inputs, evaluation_feed
 from orchestrator.job_file import load_job
 from orchestrator.terminal import Terminal
 from orchestrator.training.evaluation import evaluate
@@ -27,8 +28,8 @@ def set_up(job, *overrides, ranks=CPU):
     inputs = Inputs.of(load_job(job, [EXACT, *overrides]), Terminal())
     learner = Learner(inputs.task, Schedule.of(inputs.job.train), ranks)
     task, data = inputs.task, inputs.datasets["train"]
-    corpus, valid = (build(task.job.cache, data, task.recipe(training=t)) for t in (True, False))
-    feeds = training_feed(task, corpus, range(1, 5)), evaluation_feed(task, valid)
+    valid = build(task.job.cache, data, task.recipe(training=False))
+    feeds = replace(feed_of(inputs), steps=range(1, 5)), evaluation_feed(task, valid)
     return learner, *(replace(feed, ranks=ranks.size).local(ranks.rank) for feed in feeds)
 
 

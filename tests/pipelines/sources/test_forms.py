@@ -111,6 +111,7 @@ LABELLED = {
         table(header=("Text", "Label")),
         {"columns": ["text", "label"]},
     ),
+    "padded xz": ("a.csv.xz", bytes(4).join(map(lzma.compress, [b"", table().encode(), b""])), {}),
     "C4": ("c4-train.00000.json.gz", gzip.compress(jsonl(OBJECTS).encode()), {}),
     "array on one line": ("a.json", json.dumps(OBJECTS), {}),
     "nested": (
@@ -169,6 +170,20 @@ REFUSED = {
         "a.json",
         json.dumps({"data": OBJECTS}, indent=1),
         "line 1: not JSON.*one array",
+    ),
+    "a cell says text": (
+        "a.csv",
+        "kind,body,n\nlink,a,1\ntext,b,2\nx,c,3\n",
+        "it has kind, body, n",
+    ),
+    "no header, a cell says text": ("a.tsv", "ham\ta\nspam\tText\nham\tb\n", "name the columns"),
+    "only an id is left": ("a.csv", "PhraseId,label\n1,a\n2,b\n", 'no column is called "text"'),
+    "JSON by another name": ("a.json-00000-of-00002", jsonl(OBJECTS), "holds JSON.*format: json"),
+    "wrapped array": ("a.json", json.dumps({"data": OBJECTS}), 'whose "data" is a list'),
+    "damaged later xz": (
+        "a.csv.xz",
+        lzma.compress(table().encode()) + b"junk" * 9,
+        "not a whole xz",
     ),
     "compressed Parquet": ("a.parquet.gz", gzip.compress(b"PAR1"), "Unpack it first"),
 }
@@ -313,3 +328,28 @@ def test_skipped_records_are_counted_and_listed_up_to_the_allowance(
         said = samestep(command, file, "data.train.skip_malformed=1", code=2)
         assert "b.jsonl, line 15" in said
         assert "skip_malformed is 1" in said
+
+
+def test_what_could_be_read_in_two_ways_is_not_guessed(inspect, tmp_path):
+    two = save(tmp_path, "a.csv", "good;a, b\nbad;c, d\n")
+    assert "whether ',' or ';' is the separator" in inspect(two, code=2, columns=["label", "text"])
+    swapped = save(tmp_path, "b.csv", ("\ufeff" + table()).encode("utf-16-be"))
+    assert "it is UTF-16, but is read as UTF-16-LE" in inspect(swapped, code=2, encoding="utf-16le")
+
+    rows = pa.Table.from_pylist([one | {"origin": "web"} for one in OBJECTS])
+    pq.write_to_dataset(rows, tmp_path / "parts", partition_cols=["label"])
+    assert "is in its folder's name" in inspect(tmp_path / "parts", code=2)
+    save(tmp_path, "both/a.csv", table())
+    save(tmp_path, "both/a.csv.gz", gzip.compress(table().encode()))
+    assert "would count twice" in inspect(tmp_path / "both", code=2)
+
+
+def test_an_arrow_stream_ends_where_its_file_does(tmp_path):
+    batch = pa.RecordBatch.from_pylist(OBJECTS)
+    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), batch.schema) as writer:
+        writer.write(batch)
+    whole = sink.getvalue().to_pybytes()
+    assert texts(save(tmp_path, "a.arrow", whole)) == TEXTS
+    for content in (whole[:-8], whole * 2):
+        with pytest.raises(InputError, match="its stream does not end where the file does"):
+            texts(save(tmp_path, "a.arrow", content))
