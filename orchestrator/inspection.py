@@ -11,7 +11,7 @@ from orchestrator.study.rehearsal import rehearsal, rehearsed_plans
 from orchestrator.study.spec import Study
 from orchestrator.tasks import Task
 from orchestrator.terminal import Terminal, marked
-from pipelines.errors import InputError, suggest
+from pipelines.errors import InputError, listing
 from pipelines.feed import Feed
 from pipelines.order import Order
 
@@ -49,7 +49,9 @@ def _of_study(study: Study, wanted: str | None, terminal: Terminal) -> tuple[Tas
     """A stage stands for its first run."""
     names = [name for point in study.points for name in (point.name, point.stage.name) if name]
     if wanted and wanted not in names:
-        raise InputError(f"--stage: there is no {wanted}. {suggest(wanted, set(names))}")
+        raise InputError(
+            f"--stage: there is no {wanted}. Choose from {listing(dict.fromkeys(names))}."
+        )
     chosen = next(p for p in study.points if wanted in (None, p.name, p.stage.name))
     with rehearsal(study, terminal, sampled=False, until=chosen) as runs:
         *_, (_, plan) = rehearsed_plans(runs, lambda _: map, terminal)

@@ -137,6 +137,11 @@ class RunFolder:
         """Makes this process the folder's only driver."""
         with locked(self.path) as confirm:
             foreign = [p for p in children(self.path) if p != self.ray_log and p.name[0] != "."]
+            if (self.path / "study.json").exists():
+                raise InputError(
+                    f"{self.path} is a study, and is not a run. Give the job its stages or its "
+                    "sweep again, or choose another name."
+                )
             if foreign and not self.record():
                 raise InputError(
                     f"{self.path} holds {foreign[0].name}, and is not a run. Choose another name."

@@ -20,20 +20,21 @@ class StudyRecord:
     """`study.json`: what a study must remember beyond its runs."""
 
     id: str = field(default_factory=lambda: uuid.uuid4().hex)  # by which MLflow knows it
-    # For each run that starts from others, all the sets of those that it has been made from.
+    # By a stage and the stages that it needs, each set of their runs that it has started from.
     origins: dict[str, list[Any]] = field(default_factory=dict)
     preparations: dict[str, Any] = field(default_factory=dict)  # by the key of what each made
     format: int = FORMAT
 
-    def name_for(self, name: str, origin: Any) -> str:
-        """A run is never overwritten, so from other runs than before it gets another folder."""
-        earlier = self.origins.get(name, [])
-        number = earlier.index(origin) if origin in earlier else len(earlier)
-        return f"{name}~{number + 1}" if number and origin else name
+    def generation(self, lineage: str, origin: Any) -> int:
+        """From 0. A run is never overwritten, so a stage with a new origin gets another folder."""
+        earlier = self.origins.get(lineage, [])
+        return earlier.index(origin) if origin in earlier else len(earlier)
 
-    def remember(self, name: str, origin: Any) -> None:
-        if origin not in (earlier := self.origins.setdefault(name, [])):
-            earlier.append(origin)
+    def remember(self, lineage: str, origin: Any) -> bool:
+        """Whether it is new."""
+        if is_new := origin not in self.origins.get(lineage, []):
+            self.origins.setdefault(lineage, []).append(origin)
+        return is_new
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,10 @@ class StudyFolder:
 
     def hint(self) -> str | None:
         """For someone who wanted one run, if this is a study or a stage with a sweep."""
-        for folder, stage in ((self.path, None), (self.path.parent, self.path.name)):
+        for folder, stage in (
+            (self.path, None),
+            (self.path.parent, self.path.name.partition("~")[0]),
+        ):
             if (folder / "study.json").is_file():
                 best = StudyFolder(folder).summary().get("best", {})
                 runs = [f"{folder}/{run}" for name, run in best.items() if stage in (None, name)]

@@ -11,9 +11,10 @@ _WHOLE = ("data.train", "data.valid", "tokenizer", "task.verbalizer")
 def merged(base: Tree, layer: Tree) -> Tree:
     """Deeply; but what the layer's own choices rule out is not inherited."""
     base, layer = _with_task_keys(base), _with_task_keys(layer)
-    kinds = [str(value_at(one, "task.type") or "").lower() for one in (base, layer)]
-    if all(kinds) and kinds[0] != kinds[1]:
-        base = without(base, "task")
+    for key, ruled_out in (("task.type", "task"), ("model.architecture", "model.config")):
+        kinds = [str(value_at(one, key) or "").lower() for one in (base, layer)]
+        if all(kinds) and kinds[0] != kinds[1]:
+            base = without(base, ruled_out)
     for pair in ALTERNATIVES:
         if given := {key for key in pair if value_at(layer, key) is not None}:
             others = [key for key in pair - given if value_at(base, key) is not None]
@@ -52,4 +53,6 @@ def _deeply(base: Tree, layer: Tree, prefix: str) -> Tree:
         merges = isinstance(value, dict) and isinstance(base.get(key), dict)
         is_whole = not merges or f"{prefix}{key}" in _WHOLE
         tree[key] = value if is_whole else _deeply(base[key], value, f"{prefix}{key}.")
+        if value is None and key in base:
+            del tree[key]
     return tree

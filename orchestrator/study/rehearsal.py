@@ -19,11 +19,11 @@ from orchestrator.results import say_malformed
 from orchestrator.run_folder import Record, RunFolder
 from orchestrator.spec import Job
 from orchestrator.study.folder import StudyFolder
-from orchestrator.study.spec import REFERENCES, Chosen, Point, Study
+from orchestrator.study.spec import Chosen, Point, Study
 from orchestrator.study.standings import Member, Ranking, Standings
 from orchestrator.terminal import Terminal, quiet_libraries
 from pipelines.cache import Mapper
-from pipelines.errors import InputError, suggest
+from pipelines.errors import InputError
 from pipelines.storage import digest, write_text
 
 
@@ -75,12 +75,12 @@ def rehearsal(
     quiet_libraries()
     require_buckets(study.first_job)
     with tempfile.TemporaryDirectory() as scratch:
-        stage = _Rehearsal(study, Path(scratch), terminal, sampled)
+        trial = _Rehearsal(study, Path(scratch), terminal, sampled)
         points = study.points[: study.points.index(until) + 1] if until else study.points
         for point in points:
-            with _blaming(study.where(point), [one.name for one in study.stages]):
-                stage.rehearse(point)
-        yield list(stage.runs.values())
+            with _blaming(study.where(point)):
+                trial.rehearse(point)
+        yield list(trial.runs.values())
 
 
 def rehearsed_plans(
@@ -90,7 +90,7 @@ def rehearsed_plans(
     plans: dict[str, Plan] = {}
     for run in runs:
         inputs, job, own = run.inputs, run.inputs.job, terminal.of(run.member.name)
-        with _blaming(run.where, []):
+        with _blaming(run.where):
             corpora, order = inputs.corpora(mapper_for(inputs), own), None
             if job.branch and run.trunk and not RunFolder(job.folder).has_results:
                 trunk = plans[run.trunk.member.name]
@@ -166,15 +166,8 @@ def _require_step(trunk: Job, step: int) -> None:
 
 
 @contextmanager
-def _blaming(where: str, stages: list[str]) -> Iterator[None]:
+def _blaming(where: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        said, hint = str(error).removeprefix("the job, "), ""
-        # A stage's name with a slip in it is taken for a model's name on the hub.
-        if said.startswith(REFERENCES):
-            hints = (
-                suggest(word.rpartition("/")[2].strip(":"), stages) for word in said.split()[:9]
-            )
-            hint = next((f" {one[:-1]}, the stage?" for one in hints if one.endswith("?")), "")
-        raise InputError(f"{where}, {said}{hint}") from None
+        raise InputError(f"{where}, {str(error).removeprefix('the job, ')}") from None

@@ -23,7 +23,7 @@ from orchestrator.terminal import Terminal, aligned
 from orchestrator.tracker import Tracker
 from orchestrator.tracking import Address
 from orchestrator.yaml_text import dump_yaml
-from pipelines.errors import JobError, hide_passwords, one_line
+from pipelines.errors import JobError, hide_passwords, listing, one_line
 from pipelines.storage import digest
 
 if TYPE_CHECKING:
@@ -63,18 +63,20 @@ class Report:
             self._folder.write_record(self._record)
 
     def note_origin(self, member: Member) -> None:
-        if member.origin not in self._record.origins.get(member.point.name, []):
-            self._record.remember(member.point.name, member.origin)
+        if member.origin and self._record.remember(member.lineage, member.origin):
             self._folder.write_record(self._record)
             if member.name != member.point.name:
-                self._terminal.of(member.name).say(
-                    f"What it starts from has changed, so it runs anew beside {member.point.name}."
+                self._terminal.say(
+                    f"What {member.point.stage.name} starts from has changed, so it runs anew, in "
+                    f"{member.name.partition('/')[0]}. Its earlier runs stay as they are."
                 )
 
     def note_start(self, member: Member) -> None:
         self._open()
-        if member.started_from and not member.summary:
-            self._terminal.of(member.name).say(f"Starting from {member.started_from}.")
+        if not member.summary:
+            place = f"Run {len(self._standings.members)} of {len(self._study.points)}"
+            origin = f", from {member.started_from}" if member.started_from else ""
+            self._terminal.of(member.name).say(f"{place}{origin}.")
         self._write("running")
 
     @contextmanager
@@ -119,8 +121,16 @@ class Report:
                 self._terminal.say(f"{self._folder.path} is finished.")
             else:
                 self._close(status)
-            if rows := _cells(self.content["results"]):
-                self._terminal.say(f"\n{aligned([_HEADER, *rows], left=3)}")
+            self._say_results()
+
+    def _say_results(self) -> None:
+        if rows := _cells(self.content["results"]):
+            columns = [column for column in zip(_HEADER, *rows, strict=True) if any(column[1:])]
+            words = sum(column[0] in _HEADER[:3] for column in columns)
+            self._terminal.say(f"\n{aligned(list(zip(*columns, strict=True)), words)}")
+        for status in ("failed", "skipped", "stopped", "waiting"):
+            if names := [n for n, run in self.content["runs"].items() if run["status"] == status]:
+                self._terminal.say(f"Not in the results, as {status}: {listing(names)}.")
 
     def _open(self) -> Tracker:
         if not self._tracker:

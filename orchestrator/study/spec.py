@@ -4,9 +4,11 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from functools import cached_property
 from itertools import product
 from math import prod
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from orchestrator.job_file import (
@@ -53,11 +55,16 @@ class Point:
 
     @property
     def name(self) -> str:
+        return self.name_in(0)
+
+    def name_in(self, generation: int) -> str:
         """Its folder, within the study's."""
         label = self.label()
         if len(label) > _MAX_LABEL:
             label = f"{label[: _MAX_LABEL - 9]}-{digest(label)[:8]}"
-        return "/".join(filter(None, [self.stage.name, label]))
+        return "/".join(
+            filter(None, [self.stage.name + f"~{generation + 1}" * bool(generation), label])
+        )
 
     def label(self, but: str = "") -> str:
         keys = sorted(self.values.keys() - {but})
@@ -123,6 +130,15 @@ class Study:
         names, place = [stage.name for stage in self.stages], self.stages.index(point.stage)
         given = {key: value_at(own, key) for key in REFERENCES}
         needs = {key: str(value) for key, value in given.items() if str(value) in names}
+        for key, value in given.items():
+            # A slip in a stage's name would be taken for a model's name on the hub.
+            is_word = key not in needs and re.fullmatch(r"[\w-]+", str(value or ""))
+            near = get_close_matches(str(value), names[:place], 1, cutoff=0.85) if is_word else []
+            if near and not Path(str(value)).exists():
+                raise InputError(
+                    f"{self.where(point)}, {key}: there is no stage {value}. Did you mean "
+                    f"{near[0]}? For a model on the hub, write OWNER/NAME."
+                )
         for key, name in needs.items():
             if name not in names[:place]:
                 raise InputError(

@@ -21,7 +21,8 @@ class Member:
     name: str
     tree: Tree
     job: Job
-    origin: list[Any]  # the runs that it needs
+    lineage: str  # its stage, and the stages that it needs
+    origin: list[Any]  # the runs of those that it takes
     started_from: str | None  # the one among them whose weights it takes
     summary: dict[str, Any] = field(default_factory=dict)  # once it has finished
     status: str = "running"
@@ -61,12 +62,13 @@ class Standings:
             ]
             for key, stage in needs.items()
         ]
-        name = self._record.name_for(point.name, origin)
+        lineage = " ".join([point.stage.name, *(f"{key}={s}" for key, s in needs.items())])
+        name = point.name_in(self._record.generation(lineage, origin))
         chosen = {stage: Chosen(one.job.folder, one.tree) for stage, one in parents.items()}
         tree = study.tree_of(point, name, chosen)
         weights = next((parents[s].name for key, s in needs.items() if key != "tokenizer"), None)
         job = validated(tree, study.where(point))
-        self.members[point] = Member(point, name, tree, job, origin, weights)
+        self.members[point] = Member(point, name, tree, job, lineage, origin, weights)
         return self.members[point]
 
     def of_stage(self, name: str) -> list[Member]:

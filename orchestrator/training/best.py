@@ -38,7 +38,7 @@ def watched_metric(task: Task) -> str | None:
     if not (train.keep_best or train.patience):
         return None
     key = "train.keep_best" if train.keep_best else "train.patience"
-    return metric_named(train.keep_best or "loss", key, task)
+    return metric_named((train.keep_best or "loss").removeprefix(SAMPLE), key, task)
 
 
 def metric_named(given: str, key: str, task: Task) -> str:

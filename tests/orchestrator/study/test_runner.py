@@ -119,6 +119,7 @@ def test_a_failed_run_stops_only_those_that_need_it(study, samestep, tmp_path, o
     study["stages"] = [broken, after, pretrain]
     said = samestep("run", write_lines(tmp_path / "s.yaml", [json.dumps(study)]), code=1)
     assert "[after] Skipped, as no run of broken has finished." in said
+    assert "Not in the results, as failed: broken." in said
     summary = RunFolder(folder_of(study)).summary()
     assert [run["status"] for run in summary["runs"].values()] == ["failed", "skipped", "finished"]
     assert "lower train.lr" in summary["runs"]["broken"]["error"]
@@ -131,16 +132,17 @@ def test_a_failed_run_stops_only_those_that_need_it(study, samestep, tmp_path, o
 
 def test_a_stage_takes_a_sweeps_best_run_and_no_result_stands_in_for_a_better_one(study, output):
     pretrain, tune = study["stages"]
-    del tune["sweep"]
+    tune["sweep"] = {"seed": [1]}
     pretrain |= {"sweep": {"train.lr": [1e-5, 1e-4]}, "tracking": {"register": study["name"]}}
     earlier = orchestrator.run(study)
-    assert earlier["runs"]["tune"]["started_from"] == "pretrain/train.lr=0.0001"
+    assert earlier["runs"]["tune/seed=1"]["started_from"] == "pretrain/train.lr=0.0001"
 
     kept = written(folder_of(study) / "tune")
     pretrain["sweep"]["train.lr"].append(3e-3)
+    tune["sweep"]["seed"].append(2)
     summary = orchestrator.run(study)
-    assert summary["runs"]["tune~2"]["started_from"] == "pretrain/train.lr=0.003"
-    assert summary["best"]["tune"] == "tune~2"
+    for seed in (1, 2):
+        assert summary["runs"][f"tune~2/seed={seed}"]["started_from"] == "pretrain/train.lr=0.003"
     assert written(folder_of(study) / "tune") == kept
     assert orchestrator.run(study) == summary
 
@@ -156,7 +158,7 @@ def test_a_stage_takes_a_sweeps_best_run_and_no_result_stands_in_for_a_better_on
         ("data.max_length=600", "data.max_length: 600 is beyond the model's 512"),
         ("model.config.hidden_size=64", "it changes the shape of the pretrained"),
         ("rank_by=bleu", "rank_by: there is no metric bleu"),
-        ("model.pretrained=./pretrian", "Did you mean pretrain, the stage"),
+        ("model.pretrained=pretrian", "there is no stage pretrian. Did you mean pretrain?"),
     ],
 )
 def test_a_mistake_in_the_last_stage_is_found_before_the_first_trains(

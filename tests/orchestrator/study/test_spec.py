@@ -52,6 +52,12 @@ def test_a_stage_inherits_deeply_what_its_own_keys_do_not_rule_out(jobs, tmp_pat
     assert tune.model.pretrained == f"{tmp_path}/s/pretrain/model"
 
 
+def test_a_stage_can_drop_what_it_would_inherit_of_a_model(jobs):
+    unset = jobs("stages.pretrain.model.config={hidden_size: null}")["pretrain"]
+    other = jobs("stages.pretrain.model.architecture=roberta")["pretrain"]
+    assert (unset.model.config, other.model.config) == ({}, {"num_hidden_layers": 1})
+
+
 def test_a_branch_has_its_parents_keys_and_makes_it_keep_the_step(jobs):
     runs = jobs()
     assert runs["decay"].model == runs["pretrain"].model
