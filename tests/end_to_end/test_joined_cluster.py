@@ -213,6 +213,19 @@ def test_submit_exits_as_its_job_does_and_keeps_a_password_out_of_rays_records(
     assert "Check the address" in samestep("submit", "job.yaml", nowhere, code=1)
 
 
+@pytest.mark.slow
+def test_a_submitted_study_runs_on_s3(cluster, study, bucket, tmp_path, output):
+    study |= {"output": str(bucket / "runs"), "cluster": {"workers": 1}}
+    study["tracking"] = {"uri": f"sqlite:///{output}/mlflow.db", "experiment": "on-s3"}
+    study["stages"][1]["tracking"] = {"register": "submitted"}
+    address = f"--address=http://{cluster.dashboard_url}"
+    with Command([*SAMESTEP, "submit", write_job(study, tmp_path), address], tmp_path) as command:
+        summary = json.loads(command.finish())
+    assert summary == RunFolder(folder_of(study)).summary()
+    assert [run["status"] for run in summary["runs"].values()] == ["finished"] * 3
+    assert summary["runs"][summary["best"]["tune"]]["registered"] == {"submitted": 1}
+
+
 def test_a_hung_worker_is_replaced_and_a_user_s_bug_is_not_retried(
     cluster, project, gate, monkeypatch, capsys
 ):
@@ -235,6 +248,8 @@ def test_a_cluster_with_gpu_nodes(cluster, job, tmp_path):
         assert (supply.await_workers(lambda: None), supply.for_each(3)["GPU"]) == (3, 1)
         with pytest.raises(InputError, match=r"4 need 4 GPUs\. The cluster has 3, and cannot grow"):
             Supply(ClusterOptions(workers=4), terminal, trains=True)
+        among_three = Supply(options, terminal, trains=True)
+        assert (among_three.take_share(3) * 3, among_three.await_workers(lambda: None)) == (1, 1)
 
         # For the other node's processes this path leads elsewhere, as a local disk's would.
         with (

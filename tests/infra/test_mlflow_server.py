@@ -128,6 +128,7 @@ def entry_of(job, server):
 
 
 def test_a_job_is_tracked_and_its_password_is_kept_nowhere(server, job, tmp_path):
+    job["tracking"] = {"register": "served"}
     printed = run(job, tmp_path, f"tracking.uri=http://admin:{PASSWORD}@{server.address}")
 
     client, entry = entry_of(job, server)
@@ -138,6 +139,8 @@ def test_a_job_is_tracked_and_its_password_is_kept_nowhere(server, job, tmp_path
     summary = RunFolder(folder_of(job)).summary()
     assert entry.data.metrics["valid/loss"] == summary["metrics"]["valid/loss"]
 
+    assert summary["registered"] == {"served": 1}
+    assert len(list(server.artifacts.rglob("model.safetensors"))) == 1
     assert entry.info.artifact_uri.startswith("mlflow-artifacts:")
     fetched = Path(client.download_artifacts(entry.info.run_id, "job.yaml", str(tmp_path)))
     assert fetched.read_text() == (folder_of(job) / "job.yaml").read_text()
