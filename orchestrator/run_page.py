@@ -16,7 +16,7 @@ from orchestrator.spec import Job, flatten
 from orchestrator.tasks import Table
 from orchestrator.terminal import marked
 from orchestrator.tracker import Tracker
-from pipelines.errors import InputError
+from pipelines.errors import InputError, one_line
 from pipelines.places import place
 
 if TYPE_CHECKING:
@@ -53,7 +53,10 @@ def show_data(tracker: Tracker, plan: Plan) -> None:
     from orchestrator import pictures
 
     few = few_examples(plan.corpora["train"], plan.task.recipe(training=True), _SHOWN_EXAMPLES)
-    shown = [marked(plan.task.show(one)) for one in few.drop_columns("length").to_pylist()]
+    try:
+        shown = [marked(plan.task.show(one)) for one in few.drop_columns("length").to_pylist()]
+    except Exception as error:  # A user's task may inherit a method that does not suit it.
+        shown = [marked(f"{type(plan.task).__name__}.show: {one_line(repr(error))}")]
     lengths = {split: corpus.tally.lengths for split, corpus in plan.corpora.items()}
     tracker.attach("data/lengths.png", lambda: pictures.lengths(lengths))
     tracker.attach("data/batch.png", lambda: pictures.examples(shown))

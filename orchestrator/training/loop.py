@@ -18,6 +18,7 @@ from orchestrator.training.options import Schedule
 from orchestrator.training.ranks import Ranks
 from orchestrator.training.reports import Ended, Link
 from orchestrator.training.saver import Saver
+from pipelines.errors import one_line
 from pipelines.feed import Batch
 from pipelines.recipes import Examples
 from pipelines.storage import atomic
@@ -59,7 +60,7 @@ def train(
     def validate(sets: ValidationSets, **marks: bool) -> dict[str, float]:
         with learner.sharding.whole() as model, torch.no_grad():
             evaluation, watched = evaluate(task, model, sets, ranks), assignment.watched
-            samples = task.samples(model, watched) if ranks.leads and watched else []
+            samples = _samples(task, model, watched) if ranks.leads and watched else []
         require_finite(step, evaluation.metrics)
         record(**asdict(evaluation), samples=samples, **marks)
         return evaluation.metrics
@@ -110,6 +111,14 @@ def _export(learner: Learner, folder: RunFolder) -> None:
         if learner.ranks.leads:
             with atomic(folder.model, MODEL_MARKER) as scratch:
                 learner.task.export(model, scratch)
+
+
+def _samples(task: Task, model: torch.nn.Module, examples: Examples) -> list[dict[str, Any]]:
+    """A user's task may inherit a method that does not suit it, which must not cost the run."""
+    try:
+        return task.samples(model, examples)
+    except Exception as error:
+        return [{"error": f"{type(task).__name__}.samples: {one_line(repr(error))}"}]
 
 
 def _by_source(task: Task, batch: Batch) -> dict[str, Any]:

@@ -141,3 +141,13 @@ def test_a_capped_evaluation_is_of_a_fixed_sample_and_the_last_is_whole(
         assert summary["best_step"] == best["step"] < 12
     tracked = mlflow_client(output).get_run(summary["mlflow_run_id"]).data.metrics
     assert tracked["valid/loss"] == pytest.approx(whole["valid/loss"])
+
+
+def test_a_task_that_cannot_show_its_examples_still_trains(job, tmp_path, output):
+    code = ["from orchestrator.tasks.masked_lm import MaskedLM", "class Mute(MaskedLM):"]
+    file = write_lines(tmp_path / "mute.py", [*code, "    show = samples = lambda *_: {}['gone']"])
+    summary = orchestrator.run(job, {"task": {"type": "mute:Mute", "file": file}})
+    assert summary["status"] == "finished"
+    for name, method in (("samples.json", "samples"), ("data/batch.json", "show")):
+        table = artifact(mlflow_client(output), summary, name).read_text()
+        assert f"Mute.{method}: KeyError('gone')" in table
