@@ -1,6 +1,8 @@
 """Arrow IPC, cut between record batches: files (Feather too), and streams as `datasets` writes."""
 
+from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 
 import pyarrow as pa
@@ -8,8 +10,16 @@ import pyarrow as pa
 from pipelines.local_copies import on_disk
 from pipelines.sources.columns import Wanted
 from pipelines.sources.records import File, Records, Span, group
-from pipelines.sources.tables import as_records, column_of, reading, typed_columns
+from pipelines.sources.tables import (
+    SEAM_REACH,
+    as_records,
+    column_of,
+    reading,
+    refuse_joined,
+    typed_columns,
+)
 
+_MAGIC, _STREAM_START = b"ARROW1", 8
 _END = b"\xff\xff\xff\xff\0\0\0\0"
 
 
@@ -21,6 +31,7 @@ def columns(file: File, wanted: Wanted) -> dict[str, str]:
 def cut(file: File, size: int) -> Iterator[Span]:
     start = row = 0
     with reading(file):
+        refuse_joined(file, _after_the_first_stream(file), _MAGIC * 2)
         for run in group(_batches(file, 0), lambda batch: batch.nbytes, size):
             yield start, len(run), row
             start, row = start + len(run), row + sum(map(len, run))
@@ -33,8 +44,18 @@ def read(file: File, span: Span) -> Iterator[Records]:
 
 
 def _open(mapped: pa.MemoryMappedFile) -> pa.ipc.RecordBatchFileReader | pa.RecordBatchReader:
-    is_file = mapped.read_at(6, 0) == b"ARROW1"
+    is_file = mapped.read_at(len(_MAGIC), 0) == _MAGIC
     return pa.ipc.open_file(mapped) if is_file else pa.ipc.open_stream(mapped)
+
+
+def _after_the_first_stream(file: File) -> bytes:
+    """An Arrow file is a stream between its magic and its footer."""
+    with pa.memory_map(str(on_disk(file.path))) as mapped:
+        if mapped.read(_STREAM_START).startswith(_MAGIC):
+            with suppress(pa.ArrowInvalid, OSError):  # Not every writer keeps to that.
+                deque(pa.ipc.MessageReader.open_stream(mapped), maxlen=0)
+            return mapped.read(SEAM_REACH)
+    return b""
 
 
 def _batches(file: File, start: int) -> Iterator[pa.RecordBatch]:

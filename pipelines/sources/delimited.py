@@ -166,8 +166,11 @@ def _find_header(file: File, wanted: Wanted) -> _Header | None:
     if file.header and candidates:
         return _given_header(file, candidates)
 
+    def known(header: _Header) -> set[str]:
+        return set(wanted.recognize(set(header.names)))
+
     def merit(header: _Header) -> tuple[int, int, int]:
-        return len(wanted.recognize(set(header.names))), -header.number, len(header.names)
+        return len(known(header)), -header.number, len(header.names)
 
     above = {(row.number + 1, row.separator): row.names for row in candidates}
 
@@ -178,7 +181,21 @@ def _find_header(file: File, wanted: Wanted) -> _Header | None:
         is_row = len(before) == len(header.names) and filled >= min(2, len(before))
         return not is_row or merit(header)[0] > 1
 
-    return max(filter(may_be_header, candidates), key=merit, default=None)
+    def is_title(row: _Header) -> bool:
+        """One that says `Text`, as a column below it is called."""
+        below = [one for one in headers if one.number > row.number]
+        return any(_may_be_title(row, one, below[0]) for one in below if known(one) == known(row))
+
+    headers = list(filter(may_be_header, candidates))
+    return max((h for h in headers if not (known(h) and is_title(h))), key=merit, default=None)
+
+
+def _may_be_title(row: _Header, header: _Header, following: _Header) -> bool:
+    """It fills only its first cell; and an empty row follows, or a wider header does."""
+    own, other = ([cell for cell in one.names if cell.strip()] for one in (row, header))
+    is_apart = row.number + 1 < header.number == following.number
+    is_padded = row.separator == header.separator and len(row.names) == len(header.names)
+    return own == row.names[:1] and (is_apart or (is_padded and len(other) > 1))
 
 
 def _given_header(file: File, rows: list[_Header]) -> _Header:

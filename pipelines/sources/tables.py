@@ -1,5 +1,6 @@
 """What Parquet and Arrow files share: typed columns, read as text."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -22,6 +23,7 @@ from pipelines.sources.records import (
     to_records,
 )
 
+SEAM_REACH = 4 << 20  # more than a footer or an index takes
 _BYTES = {pa.binary(), pa.large_binary()}
 _TEXT_TYPES = {pa.string(), pa.large_string(), pa.string_view(), pa.null(), *_BYTES}
 _NUMBERS = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
@@ -38,6 +40,15 @@ def reading(file: File) -> Iterator[None]:
             f"{file.path} is not a whole {file.format} file: {one_line(error)}. "
             "Write it again, or set the source's format."
         ) from None
+
+
+def refuse_joined(file: File, excerpt: bytes, seam: bytes) -> None:
+    """Arrow's readers take files that are joined end to end for one, and drop the others."""
+    if re.search(seam, excerpt):
+        raise InputError(
+            f"{file.path} is several {file.format} files joined end to end, which cannot be read "
+            "as one. Put them in a folder, and name that."
+        )
 
 
 def typed_columns(file: File, wanted: Wanted, schema: pa.Schema) -> dict[str, str]:

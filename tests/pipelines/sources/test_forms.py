@@ -225,6 +225,20 @@ def test_a_form_of_plain_text_gives_the_clean_batch(inspect, clean, tmp_path, fo
     assert inspect(save(tmp_path, name, content), "masked_lm", **source) == clean("masked_lm")
 
 
+@pytest.mark.parametrize(
+    ("above", "header"),
+    [
+        ("Text,\n", ["id", "text"]),
+        ("Text,\nof 2024,\n,\n", ["id", "text"]),
+        ("Text\n\n", ["id", "text"]),
+        ("Text\n\n", ["text"]),
+    ],
+)
+def test_a_title_may_be_the_name_of_a_column(tmp_path, above, header):
+    rows = [[number, text][-len(header) :] for number, text in enumerate(TEXTS)]
+    assert texts(save(tmp_path, "a.csv", above + table(rows, header))) == TEXTS
+
+
 @pytest.mark.parametrize("form", REFUSED)
 def test_a_form_that_would_be_misread_gets_its_message(inspect, tmp_path, form):
     name, content, message = REFUSED[form]

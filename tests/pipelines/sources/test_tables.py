@@ -67,3 +67,21 @@ def test_a_truncated_table_is_an_error_and_not_a_shorter_corpus(write):
     path.write_bytes(path.read_bytes()[:-101])
     with pytest.raises(InputError, match="is not a whole"):
         texts(path)
+
+
+@pytest.mark.parametrize("counts", [(9, 9), (50, 3), (3, 50), (7, 14), (9, 0), (9, 9, 9)])
+def test_tables_that_are_joined_end_to_end_are_refused(write, counts):
+    parts = [write(text=pa.array(ROWS[:count], pa.string())).read_bytes() for count in counts]
+    (path := write(text=ROWS)).write_bytes(b"".join(parts))
+    with pytest.raises(InputError, match=r"joined end to end|does not end where the file does"):
+        texts(path)
+
+
+@pytest.mark.parametrize("options", [{}, {"write_page_index": True}, {"use_dictionary": False}])
+def test_parquet_is_joined_only_where_a_footer_ends(tmp_path, options):
+    rows, path = ["PAR1PAR1 is text", "and so is PAR1PAR1"] * 50, tmp_path / "a.parquet"
+    pq.write_table(pa.table({"text": rows}), path, 7, compression="none", **options)
+    assert texts(path) == rows
+    path.write_bytes(path.read_bytes() * 2)
+    with pytest.raises(InputError, match="joined end to end"):
+        texts(path)
