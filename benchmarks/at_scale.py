@@ -23,10 +23,11 @@ from orchestrator.inputs import Inputs
 from orchestrator.job_file import load_job
 from orchestrator.local_ray import local_ray
 from orchestrator.terminal import Terminal
-from pipelines.cache import BLOCK_TOKENS, Corpus, Part, write_manifest
+from pipelines.cache import BLOCK_TOKENS, BLOCKS, Corpus, Part, write_manifest
 from pipelines.feed import Feed
 from pipelines.order import Order
 from pipelines.recipes import Recipe
+from pipelines.segments import ends_in, holding_an_end, with_ends
 from pipelines.tally import Tally
 
 TOKENS, RANKS, STEP_TOKENS = 10**12, 512, 1 << 22
@@ -45,10 +46,15 @@ def simulated(text: Path, folder: str, max_length: int) -> tuple[Corpus, Recipe]
     inputs = Inputs.of(load_job(job), terminal := Terminal())
     real = inputs.corpus("train", map, terminal)
     full = np.flatnonzero(real.sizes("tokens") >= BLOCK_TOKENS)
-    blocks = real.blocks.take(np.resize(full, TOKENS // BLOCK_TOKENS)).to_batches()[0]
+    chosen = np.resize(full, TOKENS // BLOCK_TOKENS)
+    blocks = real.blocks.select(BLOCKS.names).take(chosen).to_batches()[0]
+    lengths = {block: real.read([block])["length"].to_numpy() for block in full.tolist()}
+    before = np.cumsum(tokens := blocks["tokens"].to_numpy()) - tokens
+    holding = holding_an_end(tokens).tolist()
+    ends = {row: ends_in(lengths[chosen[row]], before[row]) for row in holding}
     write_manifest(
         corpus := Corpus(real.cache, f"simulated-{max_length}"),
-        blocks,
+        with_ends(blocks, ends),
         [Part("", len(blocks), Tally())],
     )
     return corpus, inputs.recipe("train")

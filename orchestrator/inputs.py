@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from orchestrator.job_tokenizer import TokenizerWish, tokenizer_of
+from orchestrator.mending import mending_the_cache
 from orchestrator.spec import Job, readable
 from orchestrator.tasks import Task, find_task
 from orchestrator.terminal import Terminal
@@ -125,7 +126,8 @@ class Inputs:
             started += time.monotonic() - asked  # Ray's start is no part of it.
             return terminal.track(f"Tokenizing {data.name}", results, len(items))
 
-        corpus, new = prepare(self.job.cache, data, self.recipe(split), tracked)
+        work = partial(prepare, self.job.cache, data, self.recipe(split), tracked)
+        corpus, new = mending_the_cache(work, terminal)
         took = round((time.monotonic() - started) * 1000)
         self.work.update(milliseconds=took, tokens=corpus.tally.tokens, new=new)
         if split == "train" and (self.job.data.weights or self.job.data.rotate):

@@ -7,9 +7,10 @@ from orchestrator.cluster import Cluster
 from orchestrator.connection import Connection
 from orchestrator.folder_lock import Confirm
 from orchestrator.inputs import Inputs, evaluation_feeds, few_examples
+from orchestrator.mending import mending_the_cache
 from orchestrator.model_files import write_model_files
 from orchestrator.plan import Plan, with_defaults
-from orchestrator.recovery import mending_the_cache, train_to_the_end
+from orchestrator.recovery import train_to_the_end
 from orchestrator.results import say_malformed
 from orchestrator.run_folder import Record, RunFolder
 from orchestrator.run_page import introduce, show_data
@@ -123,8 +124,8 @@ class Run:
             with summary.running():
                 mending_the_cache(
                     lambda: self._train(summary, stop),
-                    lambda: self._inputs.corpora(self._cluster.map, terminal),
                     terminal,
+                    rebuild=lambda: self._inputs.corpora(self._cluster.map, terminal),
                 )
         terminal.say(f"Finished. The model is in {folder.model}.")
         return summary.content

@@ -1,8 +1,7 @@
 """Training to the end, through as many groups of workers as failures and new nodes make it take."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import TypeVar
 
 from orchestrator.branches import parent_of
 from orchestrator.cluster import Cluster
@@ -12,12 +11,8 @@ from orchestrator.signals import Stop
 from orchestrator.terminal import Terminal
 from orchestrator.training.checkpoints import DamagedCheckpoint
 from orchestrator.training.loop import Assignment
-from pipelines.cache import DamagedCache
 from pipelines.errors import JobError
 from pipelines.feed import Feed
-from pipelines.storage import remove
-
-Result = TypeVar("Result")
 
 
 def train_to_the_end(
@@ -68,20 +63,3 @@ def train_to_the_end(
                     "command goes on from the last checkpoint."
                 ) from None
             terminal.say(f"{fault}. Retry {failures} of {retries}.")
-
-
-def mending_the_cache(
-    work: Callable[[], Result], rebuild: Callable[[], object], terminal: Terminal
-) -> Result:
-    """Does `work` again for as long as it finds damage that has not been mended before."""
-    mended = set()
-    while True:
-        try:
-            return work()
-        except DamagedCache as damage:
-            if (file := damage.args[0]) in mended:
-                raise
-            terminal.say(f"{file} in the token cache is damaged, and is made anew.")
-            mended.add(file)
-            remove(file)
-            rebuild()

@@ -2,7 +2,7 @@
 
     shards/KEY.arrow     the examples of one piece of one file, a record batch for each block
     shards/KEY.json      that shard's blocks and tally; it marks the shard as whole
-    corpora/KEY.arrow    a row for each block of a data set, and each source's tally; written last
+    corpora/KEY.arrow    a data set's blocks and segments, and each source's tally; written last
 
 Every name is a digest of what went in, so nothing is ever stale and writers need no lock.
 """
@@ -24,12 +24,14 @@ from pipelines.dataset import PIECE_BYTES, Dataset, Piece
 from pipelines.errors import InputError, JobError
 from pipelines.places import Place, children, is_outage, open_arrow, side_by_side
 from pipelines.recipes import Examples, Recipe
+from pipelines.segments import Edges, Ends, ends_in, holding_an_end, with_ends
 from pipelines.sources.records import group
 from pipelines.storage import atomic, digest, read_sealed, remove_partial, write_sealed
 from pipelines.tally import Tally
 
 FORMAT = 1
 BLOCK_TOKENS = 1 << 18
+_MEASURED_BLOCKS = 256  # by one task, to find where segments end
 _ABANDONED_SECONDS = 24 * 3600  # after which a half-written shard is no longer being written
 
 Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
@@ -102,9 +104,14 @@ class Corpus:
         counts = [source.blocks for source in self.sources]
         return slice(sum(counts[: sources.start]), sum(counts[: sources.stop]))
 
-    def sources_of(self, blocks: np.ndarray) -> np.ndarray:
-        ends = np.cumsum([source.blocks for source in self.sources])
-        return np.searchsorted(ends, blocks, side="right").astype(np.int32)
+    def segments(self, sources: range) -> Edges:
+        counts = [self.sources[source].blocks for source in sources]
+        return Edges.of(self.blocks[self.blocks_of(sources)], counts)
+
+    @property
+    def first_examples(self) -> np.ndarray:
+        """The number in the corpus of each source's first example."""
+        return _example_edges(self)[np.cumsum([0, *(one.blocks for one in self.sources[:-1])])]
 
     def names_of(self, groups: Sequence[range]) -> list[str]:
         """Two digests of those sources: of their examples, and of their files however encoded."""
@@ -131,10 +138,22 @@ class Corpus:
 
     def read(self, blocks: Sequence[int]) -> Examples:
         """The examples of those blocks, in that order."""
-        rows = self.blocks.take(list(blocks)).to_pylist()
-        by_shard = [list(run) for _, run in groupby(rows, lambda row: row["shard"])]
-        read = side_by_side(partial(_read_blocks, self.cache), by_shard)
-        return pa.concat_batches([block for run in read for block in run])
+        return pa.concat_batches(_read_blocks(self.cache, self.blocks.take(list(blocks))))
+
+    def read_runs(self, starts: np.ndarray, stops: np.ndarray) -> Examples:
+        """The examples from each number in `starts` to that in `stops`."""
+        edges = _example_edges(self)
+        spans = np.searchsorted(edges, starts, side="right") - 1, np.searchsorted(edges, stops)
+        runs = list(map(range, *spans))
+        needed = sorted(set(chain.from_iterable(runs)))
+        read = dict(zip(needed, _read_blocks(self.cache, self.blocks.take(needed)), strict=True))
+        return pa.concat_batches(
+            [
+                read[block][max(start - edges[block], 0) : stop - edges[block]]
+                for run, start, stop in zip(runs, starts, stops, strict=True)
+                for block in run
+            ]
+        )
 
 
 def build(cache: Place, data: Dataset, recipe: Recipe, mapper: Mapper = map) -> Corpus:
@@ -168,7 +187,7 @@ def prepare(cache: Place, data: Dataset, recipe: Recipe, mapper: Mapper) -> tupl
     require_examples(data, Tally.total(tallies))
 
     parts = list(map(Part, map(digest, keys), counts, tallies))
-    write_manifest(corpus, pa.concat_batches(blocks), parts)
+    write_manifest(corpus, _segmented(cache, pa.concat_batches(blocks), counts, mapper), parts)
     return corpus, new_tokens
 
 
@@ -253,6 +272,28 @@ def _into_blocks(chunks: Iterable[Examples]) -> Iterator[Examples]:
         yield held
 
 
+def _segmented(
+    cache: Place, blocks: pa.RecordBatch, counts: Sequence[int], mapper: Mapper
+) -> pa.RecordBatch:
+    """Reads the blocks in which a segment ends. `counts` are each source's numbers of blocks."""
+    sources = np.split(blocks["tokens"].to_numpy(), firsts := np.cumsum(counts)[:-1])
+    before = np.concatenate([np.cumsum(tokens) - tokens for tokens in sources])
+    numbers = np.split(np.arange(len(blocks)), firsts)
+    holding = np.concatenate([n[holding_an_end(t)] for n, t in zip(numbers, sources, strict=True)])
+    groups = np.split(holding, range(_MEASURED_BLOCKS, len(holding), _MEASURED_BLOCKS))
+    tasks = [(blocks.take(group), before[group]) for group in groups]
+    found = (mapper if len(tasks) > 1 else map)(partial(_find_ends, cache), tasks)
+    return with_ends(blocks, dict(zip(holding.tolist(), chain.from_iterable(found), strict=True)))
+
+
+def _find_ends(cache: Place, task: tuple[pa.RecordBatch, np.ndarray]) -> list[Ends]:
+    def find(row: dict[str, Any], before: int) -> Ends:
+        return ends_in(_read_shard(cache, [row])[0]["length"].to_numpy(), before)
+
+    blocks, before = task
+    return side_by_side(lambda one: find(*one), list(zip(blocks.to_pylist(), before, strict=True)))
+
+
 def _checksum(block: Examples) -> int:
     """A CRC of the values alone, since Arrow's padding bytes may vary between its releases."""
     crc = 0
@@ -272,8 +313,13 @@ def _seal(blocks: pa.RecordBatch, sources: str) -> str:
     return digest(_checksum(blocks.drop_columns("shard")), sources)
 
 
-def _read_blocks(cache: Place, rows: Sequence[dict[str, Any]]) -> list[Examples]:
-    """The rows are of one shard."""
+def _read_blocks(cache: Place, rows: pa.Table) -> list[Examples]:
+    by_shard = [list(run) for _, run in groupby(rows.to_pylist(), lambda row: row["shard"])]
+    return list(chain.from_iterable(side_by_side(partial(_read_shard, cache), by_shard)))
+
+
+def _read_shard(cache: Place, rows: Sequence[dict[str, Any]]) -> list[Examples]:
+    """Those blocks of one shard."""
     with _checked(_shard(cache, rows[0]["shard"])) as reader:
         blocks = [reader.get_batch(row["index"]) for row in rows]
         for block, row in zip(blocks, rows, strict=True):
@@ -281,6 +327,10 @@ def _read_blocks(cache: Place, rows: Sequence[dict[str, Any]]) -> list[Examples]
             if _checksum(block) != row["checksum"]:
                 raise ValueError("wrong checksum")
     return blocks
+
+
+def _example_edges(corpus: Corpus) -> np.ndarray:
+    return np.insert(np.cumsum(corpus.sizes("examples")), 0, 0)
 
 
 @lru_cache(maxsize=8)

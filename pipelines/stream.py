@@ -1,6 +1,6 @@
 """A stream of examples: some of a corpus over and over, shuffled anew in each epoch.
 
-An epoch is shuffled in two levels, so that only one *window* of it need be in memory: blocks are
+An epoch is shuffled in two levels, so that only one *window* of it need be in memory: segments are
 dealt to windows, and the examples of a window are shuffled together.
 """
 
@@ -19,6 +19,7 @@ from pipelines.cache import Corpus
 from pipelines.draws import mix
 from pipelines.ragged import Ragged
 from pipelines.recipes import Examples
+from pipelines.segments import Edges
 
 WINDOW_TOKENS = 1 << 26
 
@@ -87,19 +88,21 @@ class Stream:
         epoch, within = rounds * len(self.turns) + turn, within - [0, *self.ends][turn]
         windows, edges = _layout(self, epoch)
         index = bisect_right(edges, within) - 1
-        blocks, start = windows[index], position - within + edges[index]
+        segments, start = windows[index], position - within + edges[index]
+        bounds = _segments(self.corpus, self.turns[turn]).examples
+        starts, stops = bounds[segments], bounds[segments + 1]
+        firsts = self.corpus.first_examples
+        runs = np.stack([starts, stops]) + (first := firsts[self.turns[turn].start])
 
         # A small corpus is one window, whose examples serve every epoch.
         earlier = held.pop(self.number, None)
-        examples = earlier.examples if earlier and np.array_equal(earlier.blocks, blocks) else None
+        examples = earlier.examples if earlier and np.array_equal(earlier.runs, runs) else None
         del earlier
-        examples = self.corpus.read(blocks.tolist()) if examples is None else examples
+        examples = self.corpus.read_runs(*runs) if examples is None else examples
 
-        own = self.corpus.blocks_of(self.turns[turn])
-        all_counts = self.corpus.sizes("examples")[own]
-        counts, ends = all_counts[blocks - own.start], np.cumsum(all_counts)[blocks - own.start]
-        each = Ragged.from_lengths(np.empty(0), counts)
-        numbers = (ends - counts)[each.rows] + each.positions
+        each = Ragged.from_lengths(np.empty(0), stops - starts)
+        numbers = starts[each.rows] + each.positions
+        sources = np.searchsorted(firsts, first + starts, side="right").astype(np.int32) - 1
         if self.seed is None:
             keys, shuffled = mix("evaluation", self.number, numbers), np.arange(len(numbers))
         else:
@@ -109,10 +112,10 @@ class Stream:
         sizes = lengths[shuffled] if self.unit == "tokens" else np.ones_like(shuffled)
         return Window(
             range(start, start + edges[index + 1] - edges[index]),
-            blocks,
+            runs,
             examples,
             keys,
-            np.repeat(self.corpus.sources_of(blocks), counts),
+            sources[each.rows],
             shuffled,
             np.cumsum(sizes, dtype=np.int64) - sizes,
         )
@@ -121,7 +124,7 @@ class Stream:
 @dataclass(frozen=True)
 class Window:
     span: range  # of the stream
-    blocks: np.ndarray
+    runs: np.ndarray  # [2, segments]: where each starts and stops among the corpus's examples
     examples: Examples  # in file order, as are the next two
     keys: np.ndarray
     sources: np.ndarray
@@ -130,20 +133,24 @@ class Window:
 
 
 @lru_cache(maxsize=4)
+def _segments(corpus: Corpus, sources: range) -> Edges:
+    return corpus.segments(sources)
+
+
+@lru_cache(maxsize=4)
 def _layout(stream: Stream, epoch: int) -> tuple[list[np.ndarray], list[int]]:
-    """Each window's blocks, and where the windows begin and end in the epoch."""
-    own = stream.corpus.blocks_of(stream.turns[epoch % len(stream.turns)])
-    tokens = stream.corpus.sizes("tokens")[own]
+    """Each window's segments, and where the windows begin and end in the epoch."""
+    own = _segments(stream.corpus, stream.turns[epoch % len(stream.turns)])
+    tokens = np.diff(own.tokens)
     count = min(ceil(tokens.sum() / stream.window_tokens), len(tokens))
     if stream.seed is None:
         windows = np.array_split(np.arange(len(tokens)), count)
     else:
-        # A stratum is `count` neighbouring blocks, and gives one to each window. So every window
+        # A stratum is `count` neighbouring segments, and gives one to each window. So every window
         # draws on the whole length of the corpus, however that is sorted.
         grid = np.arange(ceil(len(tokens) / count) * count).reshape(-1, count)  # [strata, windows]
-        lots = mix(stream.seed, stream.number, epoch, "blocks", grid)
+        lots = mix(stream.seed, stream.number, epoch, "segments", grid)
         dealt = np.take_along_axis(grid, np.argsort(lots, axis=1), axis=1)
-        windows = [blocks[blocks < len(tokens)] for blocks in dealt.T]
-    sizes = stream.corpus.sizes(stream.unit)[own]
-    edges = [0, *accumulate(int(sizes[blocks].sum()) for blocks in windows)]
-    return [blocks + own.start for blocks in windows], edges
+        windows = [segments[segments < len(tokens)] for segments in dealt.T]
+    sizes = np.diff(getattr(own, stream.unit))
+    return windows, [0, *accumulate(int(sizes[segments].sum()) for segments in windows)]

@@ -47,7 +47,8 @@ def paths(tmp_path_factory):
 def corpus(paths, tokenizer, tmp_path_factory):
     data = Dataset.of("data.train", [Source(path=path) for path in paths.values()], MASKED.fields)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("pipelines.cache.BLOCK_TOKENS", 600)
+        patch.setattr("pipelines.cache.BLOCK_TOKENS", 400)
+        patch.setattr("pipelines.segments.SEGMENT_TOKENS", 600)
         return build(tmp_path_factory.mktemp("cache"), data, recipe(tokenizer, 512))
 
 

@@ -17,7 +17,8 @@ def corpus(tmp_path_factory, tokenizer):
     """Example n spells the number n, and the lengths vary."""
     lines = [" ".join(f"{number:03}") + " a" * (number * 7 % 23) for number in range(EXAMPLES)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("pipelines.cache.BLOCK_TOKENS", 100)
+        patch.setattr("pipelines.cache.BLOCK_TOKENS", 66)
+        patch.setattr("pipelines.segments.SEGMENT_TOKENS", 100)
         return corpus_of(tmp_path_factory.mktemp("order"), lines, recipe(tokenizer))
 
 
@@ -81,9 +82,9 @@ def test_batches_are_those_of_every_release(corpus, tokenizer):
     feed = Feed(Order.of(corpus, 3, "examples", 1, 1500), recipe(tokenizer), range(0))
     labels = feed.global_batch(1000)["labels"].to_pylist()
     assert [(len(row), np.flatnonzero(np.array(row) >= 0).tolist()) for row in labels] == [
-        (27, [2, 16, 17, 24]),
-        (17, [2, 9, 10]),
-        (9, [4]),
+        (13, [5, 11]),
+        (20, [5, 12]),
+        (9, [3, 4]),
     ]
 
 
