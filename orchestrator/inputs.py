@@ -120,14 +120,14 @@ class Inputs:
         """From the cache, into which `mapper` tokenizes what is missing."""
         data, started = self.datasets[split], time.monotonic()
 
-        def tracked(function: Callable[[Any], Any], items: Any) -> Iterable[Any]:
+        def tracked(work: str, function: Callable[[Any], Any], items: Any) -> Iterable[Any]:
             nonlocal started
             asked, results = time.monotonic(), mapper(function, items)
             started += time.monotonic() - asked  # Ray's start is no part of it.
-            return terminal.track(f"Tokenizing {data.name}", results, len(items))
+            return terminal.track(f"{work} {data.name}", results, len(items))
 
-        work = partial(prepare, self.job.cache, data, self.recipe(split), tracked)
-        corpus, new = mending_the_cache(work, terminal)
+        arguments = self.job.cache, data, self.recipe(split), lambda work: partial(tracked, work)
+        corpus, new = mending_the_cache(partial(prepare, *arguments), terminal)
         took = round((time.monotonic() - started) * 1000)
         self.work.update(milliseconds=took, tokens=corpus.tally.tokens, new=new)
         if split == "train" and (self.job.data.weights or self.job.data.rotate):

@@ -157,11 +157,16 @@ class Corpus:
 
 
 def build(cache: Place, data: Dataset, recipe: Recipe, mapper: Mapper = map) -> Corpus:
-    return prepare(cache, data, recipe, mapper)[0]
+    return prepare(cache, data, recipe, lambda _: mapper)[0]
 
 
-def prepare(cache: Place, data: Dataset, recipe: Recipe, mapper: Mapper) -> tuple[Corpus, int]:
-    """Encodes the pieces that the cache lacks. Returns the corpus, and how many tokens are new."""
+def prepare(
+    cache: Place, data: Dataset, recipe: Recipe, mapper_for: Callable[[str], Mapper]
+) -> tuple[Corpus, int]:
+    """Encodes the pieces that the cache lacks. Returns the corpus, and how many tokens are new.
+
+    `mapper_for` takes the name of the work, to show with its progress.
+    """
     corpus, new_tokens = Corpus.of(cache, data, recipe), 0
     if corpus.is_built():
         for source, part in enumerate(corpus.sources):
@@ -176,7 +181,8 @@ def prepare(cache: Place, data: Dataset, recipe: Recipe, mapper: Mapper) -> tupl
     # Small files travel together, as a task costs more than tokenizing one of them.
     tasks = list(group(pieces, lambda item: item[1].file.size, PIECE_BYTES))
     blocks, counts, tallies = [], [0] * len(keys), [Tally() for _ in keys]
-    shards = chain.from_iterable(mapper(partial(_ensure_shards, cache, recipe), tasks))
+    ensure = partial(_ensure_shards, cache, recipe)
+    shards = chain.from_iterable(mapper_for("Tokenizing")(ensure, tasks))
     for (shard, is_new), (_, piece) in zip(shards, pieces, strict=True):
         source, tally = piece.file.source, Tally.from_json(shard["tally"])
         blocks.append(pa.RecordBatch.from_pylist(shard["blocks"], BLOCKS))
@@ -187,7 +193,8 @@ def prepare(cache: Place, data: Dataset, recipe: Recipe, mapper: Mapper) -> tupl
     require_examples(data, Tally.total(tallies))
 
     parts = list(map(Part, map(digest, keys), counts, tallies))
-    write_manifest(corpus, _segmented(cache, pa.concat_batches(blocks), counts, mapper), parts)
+    segmented = _segmented(cache, pa.concat_batches(blocks), counts, mapper_for("Indexing"))
+    write_manifest(corpus, segmented, parts)
     return corpus, new_tokens
 
 

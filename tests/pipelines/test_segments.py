@@ -82,7 +82,7 @@ def test_runs_of_examples_are_read_across_blocks(tmp_path, tokenizer, lines):
     assert read == whole[:77] + whole[90:91] + whole[499:]
 
 
-def test_a_damaged_shard_that_a_new_corpus_shares_is_made_anew(job, tmp_path, lines):
+def test_a_damaged_shard_that_a_new_corpus_shares_is_made_anew(job, tmp_path, lines, capsys):
     def prepare():
         return Inputs.of(load_job(job), Terminal()).corpus("train", map, Terminal())
 
@@ -94,3 +94,4 @@ def test_a_damaged_shard_that_a_new_corpus_shares_is_made_anew(job, tmp_path, li
     write_lines(tmp_path / "text" / "b.txt", lines[50:])
     prepare()
     assert shard.read_bytes() == sound
+    assert "Indexing data.train" in capsys.readouterr().err
