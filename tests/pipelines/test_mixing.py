@@ -145,7 +145,7 @@ def test_a_resumed_mixture_has_the_same_batches_and_tracks_each_source(job, path
 def test_adding_a_file_tokenizes_only_that_file(tmp_path, tokenizer, prose):
     def new_tokens():
         data = Dataset.of("data.train", [Source(path=str(tmp_path / "corpus"))], MASKED.fields)
-        corpus, new = prepare(tmp_path / "cache", data, recipe(tokenizer), map)
+        corpus, new = prepare(tmp_path / "cache", data, recipe(tokenizer), lambda _: map)
         return corpus.tally.tokens, new
 
     write_lines(tmp_path / "corpus" / "b.txt", prose[:20])
