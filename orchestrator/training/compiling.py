@@ -24,6 +24,8 @@ def compile_layers(model: torch.nn.Module, *, insist: bool, **options: Any) -> N
     Unless `insist`, a machine that lacks a compiler runs them as they are.
     """
     torch._dynamo.config.suppress_errors = not insist
+    # Otherwise a backward pass that cannot be compiled fails in mid-step, too late to fall back.
+    torch._functorch.config.force_non_lazy_backward_lowering = True
     for layer in repeated_layers(model):
         layer.forward = _in_training(layer, torch.compile(layer.forward, dynamic=True, **options))
 

@@ -4,7 +4,8 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from torch._dynamo.backends.debugging import aot_eager
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import aot_eager, boxed_nop
 from torch.overrides import TorchFunctionMode
 
 from orchestrator.training.compiling import compile_layers, compiles
@@ -87,6 +88,25 @@ def test_each_kind_of_layer_is_one_whole_graph_for_batches_of_any_size(
         results = [learner.step(batch) for batch in batches]
     assert len({result.tokens for result in results}) > 1
     assert len(graphs) == kinds_of_layer
+    assert_agree((results, {}), (expected, {}))
+
+
+def test_a_layer_whose_backward_pass_fails_to_compile_runs_as_it_is(jobs):
+    refused = []
+
+    def refuse(graph, inputs):
+        refused.append(graph)
+        raise RuntimeError("no compiler")
+
+    torch.compiler.reset()
+    expected, _ = train(jobs["llama"])
+    with flash_on_the_cpu():
+        learner, batches, _ = set_up(jobs["llama"])
+        learner.kernels = nullcontext
+        backend = aot_autograd(fw_compiler=boxed_nop, bw_compiler=refuse)
+        compile_layers(learner.model, insist=False, backend=backend)
+        results = [learner.step(batch) for batch in batches]
+    assert refused
     assert_agree((results, {}), (expected, {}))
 
 
