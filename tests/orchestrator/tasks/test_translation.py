@@ -1,5 +1,6 @@
 import json
 import math
+import random
 
 import pytest
 import sacrebleu
@@ -142,7 +143,10 @@ def test_the_metrics_are_those_of_stock_transformers_and_sacrebleu(runs, paralle
 @torch.no_grad()
 def test_every_search_equals_that_of_stock_generate(runs, parallel):
     stock, source, target = stock_of(runs["mbart"])
-    lines, found = [*lines_of(parallel / "valid.src"), "1 1 1 1 1 1 1 1", "9 9 8 8 7 7 6"], set()
+    # Lines longer than any in training leave the model in doubt, however the processor rounds.
+    draw, found = random.Random(0), set()
+    unlike = [" ".join(draw.choices("0123456789", k=draw.randint(6, 9))) for _ in range(100)]
+    lines = [*lines_of(parallel / "valid.src"), "1 1 1 1 1 1 1 1", "9 9 8 8 7 7 6", *unlike]
     inputs = source(lines, padding=True, return_tensors="pt")
     for beam, penalty in [(1, 1), (2, 0), (5, 1), (5, 3)]:
         ours = translate(
