@@ -90,7 +90,7 @@ class Tracker:
 
     def _keep_sending(self, on_open: Callable[[str], None]) -> None:
         while True:
-            is_last = self._ends.is_set()
+            is_last, was_down = self._ends.is_set(), self._is_down
             try:
                 self._send(on_open, is_last)
             except Exception as error:  # each kind of store fails in its own way
@@ -104,7 +104,8 @@ class Tracker:
                 if self._is_down:
                     self._terminal.say(f"MLflow at {self._uri} is back, and has caught up.")
                 self._is_down, self._has_sent_all = False, is_last
-            if is_last:
+            # A first failure may be one dropped connection, so even the last is tried again.
+            if is_last and (self._has_sent_all or was_down):
                 return
             self._ends.wait(RETRY_SECONDS if self._is_down else _POLL_SECONDS)
 

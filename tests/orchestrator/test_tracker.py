@@ -39,12 +39,15 @@ def server(tmp_path_factory, make_job, output):
 class Door(socketserver.ThreadingTCPServer):
     """Passes connections on to the server while it is open, and otherwise drops them."""
 
-    daemon_threads, is_open = True, False
+    daemon_threads, is_open, drops_once = True, False, None
 
     def finish_request(self, client, _):
         def pump(source, sink):
             with suppress(OSError):
                 while (data := source.recv(1 << 16)) and self.is_open:
+                    if self.drops_once and self.drops_once in data:
+                        self.drops_once = None
+                        break
                     sink.sendall(data)
             with suppress(OSError):
                 sink.shutdown(socket.SHUT_RDWR)
@@ -108,6 +111,14 @@ def test_a_server_that_comes_and_goes_gets_one_whole_history(calm, job, door, ou
         before_step(33, lambda: switch(False, "The job goes on") or switch(True, "is back")),
     ):
         summary = orchestrator.run(job)
+    assert "mlflow_pending" not in summary
+    assert tracked(job, output) == calm[1]
+
+
+def test_a_connection_that_drops_as_the_job_ends_is_tried_again(calm, job, door, output):
+    door.is_open, door.drops_once = True, b"FINISHED"
+    summary = orchestrator.run(job)
+    assert door.drops_once is None
     assert "mlflow_pending" not in summary
     assert tracked(job, output) == calm[1]
 
