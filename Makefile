@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DATA ?= data
+RESULTS ?= gpu-results.json
 INSTALLED := .venv/.installed
 
 .PHONY: install quickstart test test-slow bench gpu reference lint
@@ -29,12 +30,9 @@ test-slow: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.against_trainer $(DATA) $(CASES)
 
-# With PYTHON's own packages, since a GPU's machine has a torch that suits it. It needs no Ray.
+# With PYTHON's own packages, since a GPU's machine has a torch that suits it.
 gpu:
-	$(PYTHON) -m pytest -m gpu tests/orchestrator/models tests/orchestrator/training
-	@if $(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
-	  $(PYTHON) -m benchmarks.against_trainer $(DATA) modernbert-base:bf16 --without-ray --compile $(OPTIONS); \
-	else echo "There is no GPU, so the step benchmark is skipped."; fi
+	$(PYTHON) -m tests.gpu --data $(DATA) --results $(RESULTS) $(CHECKS)
 
 reference: $(INSTALLED)
 	$(BIN)/python -m orchestrator.reference

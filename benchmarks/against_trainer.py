@@ -22,7 +22,7 @@ from benchmarks.peer import Peer
 from benchmarks.product import feed_of, inputs_of, steps_here, steps_on_ray, total
 from benchmarks.turns import apart, existing, positive, print_header, print_row, ratios, spread
 from orchestrator.models.cpu_kernels import product
-from orchestrator.training.learner import has_bf16
+from orchestrator.training.precision import has_bf16
 from orchestrator.training.ranks import Ranks
 
 SET_UPS = ("padded", "bucketed", "concatenated")

@@ -26,7 +26,7 @@ class Case:
         return max(2, self.steps // 10)
 
 
-def cases(data: Path, tokenizer: str) -> dict[str, Case]:
+def cases(data: Path, tokenizer: str | dict[str, Any]) -> dict[str, Case]:
     """By name. `data` holds wikitext2/ and multi30k/."""
     wiki = str(data / "wikitext2" / "train.txt")
     pairs = {"source": f"{data}/multi30k/train.en", "target": f"{data}/multi30k/train.de"}
@@ -41,7 +41,7 @@ def cases(data: Path, tokenizer: str) -> dict[str, Case]:
             "data": {"train": wiki, "max_length": 512, "overflow": "keep_start"},
             "tokenizer": tokenizer,
             "model": {"architecture": architecture, "config": config},
-            "batch": {"tokens": tokens, "micro_tokens": 2 * tokens},
+            "batch": {"tokens": tokens},
         }
 
     def steps(padded: int, bucketed: int, concatenated: int) -> dict[str, int]:
@@ -56,7 +56,9 @@ def cases(data: Path, tokenizer: str) -> dict[str, Case]:
         "bert-768x12": Case(encoder("bert", 768, 12), 5, steps(1, 3, 2), peer_passes=4),
         "modernbert-128x2": Case(encoder("modernbert", 128, 2), 120, steps(0, 25, 25)),
         "modernbert-256x4": Case(encoder("modernbert", 256, 4), 40, steps(0, 16, 16)),
-        "modernbert-base": Case(encoder("modernbert", 768, 22, 32768), 200, steps(0, 0, 50)),
+        "modernbert-base": Case(
+            encoder("modernbert", 768, 22, 65536), 60, steps(0, 8, 30), peer_passes=5
+        ),
         "translation": Case(translation, 60, steps(0, 25, 0)),
         "causal": Case(causal, 100, steps(0, 25, 0)),
     }

@@ -20,6 +20,7 @@ Example = dict[str, Any]
 Pass = list[Example]
 
 _CONCATENATED_LENGTH = 128
+_GPU_LOADERS = 4  # processes that collate, so that Trainer never waits for them
 _SORTED_TOGETHER = 50  # batches, by Trainer's group_by_length
 
 
@@ -57,7 +58,11 @@ class Peer:
         chosen = [by_size[int((index + 0.5) / count * len(by_size))] for index in range(count)]
         chosen.reverse()  # The heap then grows in the warm-up, as it soon has in a long run.
         warm_up = [chosen[0], *[chosen[-1][:1]] * (each_step - 1)]
-        warm_up *= 5 if torch.cuda.is_available() else 1 + (steps > 4)
+        warm_up *= 1 + (steps > 4)
+        if (
+            torch.cuda.is_available()
+        ):  # cuDNN plans each new shape, which a long run does only once.
+            warm_up = chosen
         compiles = torch.cuda.is_available() and set_up == "concatenated"
         _, seconds = self.train(warm_up, chosen, each_step, torch_compile=compiles)
         return sum(one["length"] for some in chosen for one in some) / seconds
@@ -79,6 +84,7 @@ class Peer:
                 bf16=job.train.precision == "bf16",
                 label_smoothing_factor=getattr(job.task, "label_smoothing", 0.0),
                 use_cpu=not torch.cuda.is_available(),
+                dataloader_num_workers=_GPU_LOADERS if torch.cuda.is_available() else 0,
                 remove_unused_columns=False,
                 save_strategy="no",
                 report_to="none",

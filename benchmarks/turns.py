@@ -8,8 +8,10 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
+
 from orchestrator.local_ray import environment
-from orchestrator.training.process import ENVIRONMENT
+from orchestrator.training.process import worker_environment
 
 Result = TypeVar("Result")
 
@@ -17,7 +19,8 @@ Result = TypeVar("Result")
 def apart(function: Callable[..., Result], *arguments: Any) -> Result:
     """In a new process that has the allocator settings of Samestep's workers."""
     spawn = multiprocessing.get_context("spawn")
-    with environment(**ENVIRONMENT), ProcessPoolExecutor(1, spawn) as process:
+    settings = worker_environment(on_gpu=torch.cuda.is_available())
+    with environment(**settings), ProcessPoolExecutor(1, spawn) as process:
         return process.submit(function, *arguments).result()
 
 

@@ -117,11 +117,17 @@ def init(
     to: Annotated[
         Path | None, typer.Option(help="The file to write. By default it is named after DATA.")
     ] = None,
+    size: Annotated[
+        str | None,
+        typer.Option(
+            help="Of a fresh model: tiny, small, base or large. By default it suits DATA."
+        ),
+    ] = None,
 ) -> None:
     """Write a commented job for a task and its data."""
     from orchestrator.starter import write_starter
 
-    print(path := write_starter(task, data, to))
+    print(path := write_starter(task, data, to, size))
     Terminal().say(f"Read it, and then: samestep run {shlex.quote(str(path))}")
 
 

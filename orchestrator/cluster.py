@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,7 @@ from orchestrator.connection import Connection
 from orchestrator.faults import foreseen
 from orchestrator.ledger import Ledger
 from orchestrator.signals import Stop
+from orchestrator.sizing import underfed
 from orchestrator.spec import Job
 from orchestrator.terminal import Terminal
 from orchestrator.training.loop import Assignment, train
@@ -78,6 +79,8 @@ class Cluster(ExitStack):
         pretrained = Path(self._job.model.pretrained or "")
         self._check_nodes({"model.pretrained": pretrained} if pretrained.is_absolute() else {})
         workers = supply.await_workers(stop.raise_if_asked)
+        if warning := underfed(feeds["train"].order, workers, supply.resource == "GPU"):
+            self._terminal.say_once(warning)
         self._group = group = WorkerGroup(
             assignment, feeds, workers, supply.for_each(workers), supply.environment
         )
@@ -136,7 +139,7 @@ class _DirectLink:
 
 def _train_here(assignment: Assignment, feeds: dict[str, Feed], link: Any) -> None:
     valid = {split: feed.local for split, feed in feeds.items() if split != "train"}
-    alone = replace(Ranks.current(), rank=0, size=1)
+    alone = Ranks(Ranks.current().device)
     try:
         train(assignment, feeds["train"].local(), valid, alone, link)
     except Exception as error:

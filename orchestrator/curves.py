@@ -13,7 +13,8 @@ class Curves:
     steps: int
     latest: dict[str, float] = field(default_factory=dict)
     _run: Counter[str] = field(default_factory=Counter)  # sums over all steps
-    _recent: Counter[str] = field(default_factory=Counter)  # and since the last point
+    _steady: Counter[str] = field(default_factory=Counter)  # without the workers' first steps
+    _recent: Counter[str] = field(default_factory=Counter)  # since the last point
     _sources: Counter[str] = field(default_factory=Counter)  # tokens, over all steps
     _last: Row = field(default_factory=dict)
 
@@ -34,7 +35,12 @@ class Curves:
     def _add_step(self, result: Row) -> None:
         sums = {key: result[key] for key in ("targets", "tokens", "padding", "seconds", "waited")}
         sums |= {"steps": 1, "loss": (result["loss"] or 0) * result["targets"]}
+        if "flops" in result:  # A run from format 1 may begin without them.
+            worker_seconds = result["seconds"] * result["workers"]
+            sums |= {"flops": result["flops"], "worker_seconds": worker_seconds}
         self._run.update(sums)
+        if not result.get("warm_up"):
+            self._steady.update(sums)
         self._sources.update(result.get("sources", {}))
         self._recent.update(sums)
         self._last = result
@@ -47,8 +53,25 @@ class Curves:
             "train/grad_norm": self._last["grad_norm"],
             "train/tokens": run["tokens"],
             **{f"train/tokens/{name}": tokens for name, tokens in self._sources.items()},
-            "perf/tokens_per_second": run["tokens"] / run["seconds"],
             "perf/padding_share": run["padding"] / max(1, run["tokens"] + run["padding"]),
-            "perf/data_wait_share": run["waited"] / run["seconds"],
             "perf/step_seconds": recent["seconds"] / recent["steps"],
+            **self.speeds(),
         }
+
+    def seconds_until_the_end(self, step: int) -> float:
+        sums = self._steady or self._run
+        return (self.steps - step) * sums["seconds"] / sums["steps"]
+
+    def speeds(self) -> dict[str, float]:
+        sums = self._steady or self._run
+        speeds = {
+            "perf/tokens_per_second": sums["tokens"] / sums["seconds"],
+            "perf/data_wait_share": sums["waited"] / sums["seconds"],
+        }
+        if sums["worker_seconds"]:
+            speeds["perf/tflops"] = sums["flops"] / sums["worker_seconds"] / 1e12
+            if peak := self._last.get("peak_tflops"):
+                speeds["perf/mfu"] = speeds["perf/tflops"] / peak
+        if memory := self._last.get("peak_memory"):
+            speeds["perf/peak_memory_gb"] = memory / 1e9
+        return speeds

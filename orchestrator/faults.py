@@ -11,6 +11,11 @@ from pipelines.errors import JobError, one_line
 _OUT_OF_MEMORY = re.compile(r"OutOfMemory|MemoryError|out of memory|can't allocate memory")
 _LOST_CONTACT = re.compile(r"gloo|NCCL|Dist\w*Error|Timed out")
 _OF_THE_DEVICE = re.compile(r"CUDA error(?!: device-side assert)")
+_UNUSABLE_GPU = re.compile(
+    r"no kernel image is available|driver .*(too old|is insufficient)|Found no NVIDIA driver"
+    r"|No CUDA GPUs are available|no CUDA-capable device|no GPUs found|forward compatibility"
+    r"|unsupported (toolchain|display driver)"
+)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _WRONG_PATH = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
 _LASTING = (errno.EACCES, errno.EPERM, errno.EROFS)
@@ -63,6 +68,11 @@ def foreseen(error: BaseException) -> JobError | None:
         )
     if re.search("NCCL built in|not compiled with CUDA", str(error)):
         return JobError("The cluster has GPUs, but its torch lacks CUDA. Install a build with it.")
+    if _UNUSABLE_GPU.search(str(error)):
+        return JobError(
+            f"torch cannot use a worker's GPU: {one_line(error)}. Install a build of torch for "
+            "that GPU and its driver, or a newer driver. The same command then goes on."
+        )
     if type(error).__module__ in ("torch._dynamo.exc", "torch._inductor.exc"):
         return JobError(
             f"train.compile: torch could not compile the model: {one_line(error)}. Set it to "

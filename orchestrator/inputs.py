@@ -175,7 +175,8 @@ def evaluation_feeds(task: Task, corpora: Mapping[str, Corpus]) -> dict[str, Fee
     sets = {split: corpora[split] for split in task.job.data.validation}
     feeds = {split: evaluation_feed(task, corpus) for split, corpus in sets.items()}
     sizes = {split: int(corpus.sizes("examples").sum()) for split, corpus in sets.items()}
-    if (most := task.job.train.evaluate_examples) and most < max(sizes.values(), default=0):
+    most = task.job.train.evaluate_examples
+    if isinstance(most, int) and most < max(sizes.values(), default=0):
         for split, corpus in sets.items():
             order = Order.of(corpus, min(most, sizes[split]), "examples", seed=0)
             feeds[SAMPLE + split] = replace(feeds[split], order=order, steps=range(1, 2))

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 from orchestrator.monitor import Monitor
 from orchestrator.run_folder import RunFolder
 from orchestrator.terminal import Terminal
 from orchestrator.training.journal import Journal
 from orchestrator.training.options import Schedule
-from orchestrator.training.reports import Ended, Report, Saved
+from orchestrator.training.reports import Ended, Evaluated, Report, Saved
 
 
 class Ledger:
@@ -29,6 +30,7 @@ class Ledger:
         self._checkpoints, self._before_commit = folder.checkpoints, before_commit
         self._schedule, self._terminal, self._on_start = schedule, terminal, on_start
         self._saved: dict[int, list[Saved]] = defaultdict(list)
+        self._evaluated: dict[int, dict[str, Any]] = {}  # by step, the best for a coming commit
         self.journal, self.monitor = Journal(journal), Monitor(schedule.steps, terminal)
         self.lock = threading.RLock()  # In one process, reports come from two threads.
         self.baselines: Mapping[str, float] = {}
@@ -45,6 +47,7 @@ class Ledger:
             for row in self.journal.reader().new_rows():
                 self.monitor.add(row)
             self._saved.clear()
+            self._evaluated.clear()
             self.ended.clear()
 
     def take_over(self, parent: RunFolder, step: int) -> None:
@@ -75,6 +78,8 @@ class Ledger:
         with self.lock:
             if isinstance(report, Saved):
                 self._note(report)
+            elif isinstance(report, Evaluated):
+                self._revise(report)
             elif isinstance(report, Ended):
                 self.ended.append(report)
             else:
@@ -88,7 +93,20 @@ class Ledger:
         parts = self._saved.pop(saved.step)
         self._before_commit()
         files = {name: checksum for part in parts for name, checksum in part.files.items()}
-        self._checkpoints.commit(saved.step, files, saved.best)
+        best = self._evaluated.pop(saved.step, saved.best)
+        self._checkpoints.commit(saved.step, files, best)
         self.commits += 1
+        if not best["awaits_evaluation"]:  # which may yet show that the older ones are better
+            self._prune()
+
+    def _revise(self, evaluated: Evaluated) -> None:
+        if not self._checkpoints.has(evaluated.step):  # Some ranks are still writing.
+            self._evaluated[evaluated.step] = evaluated.best
+            return
+        self._before_commit()
+        self._checkpoints.revise(evaluated.step, evaluated.best)
+        self._prune()
+
+    def _prune(self) -> None:
         options = self._schedule.options
         self._checkpoints.prune(options.keep_checkpoints, options.keep_steps)

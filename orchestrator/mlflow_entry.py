@@ -1,6 +1,7 @@
 """A run's entry in MLflow. Every call here may block or fail, as the store may."""
 
 import json
+import tempfile
 import threading
 import time
 import warnings
@@ -110,7 +111,7 @@ class Entry:
             self.client.log_batch(self.id, metrics=metrics)
 
     def attach(self, name: str, content: Any) -> None:
-        """`content` is text or a matplotlib figure, or for a JSON file a table or plain data.
+        """`content` is text, bytes or a matplotlib figure; for a JSON file, a table or plain data.
 
         It may also be a function that makes one of those.
         """
@@ -128,6 +129,11 @@ class Entry:
                 self.client.log_table(self.id, rows, name)
             elif name.endswith(".json"):
                 self.client.log_dict(self.id, content, name)
+            elif isinstance(content, bytes):
+                with tempfile.TemporaryDirectory() as scratch:
+                    folder, _, file = name.rpartition("/")
+                    Path(scratch, file).write_bytes(content)
+                    self.client.log_artifact(self.id, str(Path(scratch, file)), folder or None)
             elif isinstance(content, str):
                 self.client.log_text(self.id, content, name)
             else:

@@ -37,12 +37,15 @@ class Monitor:
         elif "metrics" in row:
             self._terminal.say(f"Step {self.step}: {describe_metrics(row['metrics'])}")
         elif "train" in row:
-            loss, speed = row["train"]["loss"], self.metrics["perf/tokens_per_second"]
-            left = time_left((self._curves.steps - self.step) * self.metrics["perf/step_seconds"])
-            self._update(
-                self.step,
-                f"loss {'-' if loss is None else f'{loss:.3f}'}  {speed:,.0f} tokens/s  {left}",
-            )
+            loss = row["train"]["loss"]
+            parts = ["loss -" if loss is None else f"loss {loss:.3f}"]
+            if not row["train"].get("warm_up"):
+                speeds = self._curves.speeds()
+                parts.append(f"{speeds['perf/tokens_per_second']:,.0f} tokens/s")
+                if "perf/mfu" in speeds:
+                    parts.append(f"{speeds['perf/mfu']:.0%} MFU")
+                parts.append(time_left(self._curves.seconds_until_the_end(self.step)))
+            self._update(self.step, "  ".join(parts))
 
 
 def describe_metrics(metrics: Mapping[str, float]) -> str:

@@ -7,7 +7,8 @@ from typing import Any, Self
 from orchestrator.branches import order_of
 from orchestrator.inputs import Inputs
 from orchestrator.run_folder import RunFolder
-from orchestrator.spec import BatchSize, Job
+from orchestrator.sizing import evaluation_sample
+from orchestrator.spec import Job
 from orchestrator.tasks import Task
 from orchestrator.terminal import Terminal
 from orchestrator.training.best import watched_metric
@@ -49,7 +50,16 @@ class Plan:
         if warmup is None:
             warmup = default_warmup(first_steps, fresh=not job.model.pretrained)
         length = {"steps": steps, "epochs": None, "warmup_steps": warmup}
-        job = job.model_copy(update={"train": train.model_copy(update=length)})
+        if train.profile and train.profile[0] > steps:
+            raise InputError(f"train.profile: the run ends at step {steps}. Choose earlier steps.")
+        sample = train.evaluate_examples
+        if sample is None and folder.has_results:
+            sample = folder.settings()["train.evaluate_examples"]
+        elif sample is None:
+            valid = [corpora[split].tally for split in job.data.validation]
+            sample = evaluation_sample(job, steps, order.step_tokens, valid)
+        train = train.model_copy(update=length | {"evaluate_examples": sample})
+        job = job.model_copy(update={"train": train})
         return cls(inputs.task.resolved(job), corpora, order, first_steps)
 
     @property
@@ -87,7 +97,7 @@ def with_defaults(inputs: Inputs) -> Job:
     return job.model_copy(
         update={
             "data": job.data.model_copy(update=data),
-            "batch": BatchSize.model_validate({unit: size, "micro_tokens": job.micro_tokens}),
+            "batch": job.batch.model_copy(update={unit: size}),
             "train": job.train.model_copy(update=train),
         }
     )

@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 
 import ray.train
 import torch
@@ -14,6 +14,8 @@ from orchestrator.terminal import quiet_libraries
 from orchestrator.threads import in_thread
 from pipelines.feed import Batch, Feed
 from pipelines.ray_data import stretches_in
+
+_KEPT_TOKENS = 1 << 22  # of a validation set, on each worker
 
 
 def dataset_name(split: str) -> str:
@@ -27,11 +29,18 @@ def work(assignment: bytes, feeds: dict[str, Feed], link: MailboxLink) -> None:
     context = ray.train.get_context()
     rank = context.get_world_rank()
 
+    def received(split: str) -> Iterator[Batch]:
+        shard = ray.train.get_dataset_shard(dataset_name(split))
+        return feeds[split].receive(stretches_in(shard), rank)
+
+    @cache
+    def kept(split: str) -> list[Batch]:
+        return list(received(split))
+
     def batches(split: str) -> Iterator[Batch]:
         if not feeds[split].steps:
             return
-        shard = ray.train.get_dataset_shard(dataset_name(split))
-        for batch in feeds[split].receive(stretches_in(shard), rank):
+        for batch in kept(split) if _is_worth_keeping(split, feeds[split]) else received(split):
             if rank == 0:
                 link.wants_pause()  # shows the driver that a long evaluation is no hang
             yield batch
@@ -45,11 +54,16 @@ def work(assignment: bytes, feeds: dict[str, Feed], link: MailboxLink) -> None:
         quiet_libraries()
         opened, cores = pickle.loads(assignment), usable_cpus() // context.get_local_world_size()
         torch.set_num_threads(opened.task.job.cluster.threads or max(1, cores))
-        train(opened, training, valid, Ranks.current(), link)
+        train(opened, training, valid, Ranks.current(on_gpu=bool(ray.get_gpu_ids())), link)
     except Exception as error:
         # Before the others lose this rank, so that the driver hears the cause and not its echo.
         link.post(Failed.of(error))
         raise
+
+
+def _is_worth_keeping(split: str, feed: Feed) -> bool:
+    """Ray Data takes longer to start a pass over a small validation set than a GPU to evaluate."""
+    return split != "train" and len(feed.steps) * feed.step_tokens <= _KEPT_TOKENS * feed.ranks
 
 
 def _begun(batches: Iterator[Batch]) -> Iterator[Batch]:

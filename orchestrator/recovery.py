@@ -11,6 +11,7 @@ from orchestrator.signals import Stop
 from orchestrator.terminal import Terminal
 from orchestrator.training.checkpoints import DamagedCheckpoint
 from orchestrator.training.loop import Assignment
+from orchestrator.training.micro_batching import SmallerMicroBatches
 from pipelines.errors import JobError
 from pipelines.feed import Feed
 
@@ -41,6 +42,9 @@ def train_to_the_end(
             if ledger.ended and ledger.ended[0].finished:
                 return
             failures = 0
+        except SmallerMicroBatches as smaller:
+            terminal.say(str(smaller))
+            whole = replace(whole, micro_tokens=smaller.args[0])
         except DamagedCheckpoint as damage:
             if damage.args[0] != done:
                 raise

@@ -25,7 +25,7 @@ MODEL_MARKER = "config.json"  # Without it, model/ does not count.
 _FREE = ("name", "output", "cluster", "tracking", "data.cache", "batch.micro_tokens")
 _FREE_IN_TRAIN = (
     *("checkpoint_every", "keep_checkpoints", "keep_steps"),
-    *("activation_checkpointing", "compile"),
+    *("activation_checkpointing", "compile", "profile"),
 )
 # ...and these say where inputs are, which are compared by content instead. Each may change those
 # after it, so the first that differs is the cause.
@@ -33,7 +33,9 @@ _LOCATIONS = ("task.file", "model.pretrained", "tokenizer", "data.train", "data.
 # These are locations too. Their content counts as the tokenizer's, or has been taken over.
 _OTHER_LOCATIONS = ("tokenizer.source", "tokenizer.target", "branch.run")
 # A job may leave these open until its data has been counted.
-_COUNTED = ("train.steps", "train.epochs", "train.warmup_steps")
+_COUNTED = ("train.steps", "train.epochs", "train.warmup_steps", "train.evaluate_examples")
+# What a run had whose job.yaml lacks the key.
+_BEFORE_THEY_WERE_WRITTEN = {"train.evaluate_examples": "all"}
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ class RunFolder:
 
     def settings(self) -> dict[str, Any]:
         """The job's dotted keys, unchecked: what they name may have moved."""
-        return flatten(read_mapping(self.path / "job.yaml"))
+        return _BEFORE_THEY_WERE_WRITTEN | flatten(read_mapping(self.path / "job.yaml"))
 
     def summary(self) -> dict[str, Any]:
         path = self.path / "summary.json"

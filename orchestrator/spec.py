@@ -201,8 +201,8 @@ class BatchSize(Section):
     examples: int | None = Field(None, ge=1, le=1 << 20)
     """Or examples in a step."""
     micro_tokens: int | None = Field(None, ge=1)
-    """The most tokens in one forward pass; lower it to save memory. By default 8192, or the longest
-    example."""
+    """The most tokens in one forward pass. Default: as many as [fit a GPU](training.md#memory), and
+    on a CPU 8192 or the longest example."""
 
     @model_validator(mode="after")
     def _has_one_unit(self) -> Self:

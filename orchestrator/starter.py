@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from orchestrator import SCHEMA
 from orchestrator.job_file import describe
+from orchestrator.sizing import USUAL_INTERVAL, held_out_share
+from orchestrator.starter_sizes import SIZES, TRANSLATION_SIZES, CorpusSize, Size, choose_size
 from orchestrator.tasks import task_types
 from pipelines.dataset import Dataset
 from pipelines.errors import InputError, suggest
@@ -38,22 +41,18 @@ _TASK = {
 """,
 }
 _FRESH = """\
-tokenizer: {{train: {kind}, size: 8192}}  # trained on the data; or a hub name, or a dict.txt
+tokenizer: {{train: {kind}, size: {vocabulary}}}  # trained on the data; or a hub name or dict.txt
 model:  # To adapt a model, replace this and the tokenizer with: model: {{pretrained: {other}}}
   architecture: {architecture}
-  config:  # any keys of its transformers config; this size suits a CPU
+  config:  # any keys of its transformers config; this is `samestep init --size {size}`
 {config}
 """
-_STACK = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
-_SIDES = {"layers": 3, "attention_heads": 4, "ffn_dim": 512}
-_FRESH_MODELS: dict[str, tuple[str, str, str, dict[str, int]]] = {
-    "masked_lm": ("wordpiece", "modernbert", "google-bert/bert-base-uncased", _STACK),
-    "causal_lm": ("bpe", "llama", "distilbert/distilgpt2", _STACK),
-    "translation": (
-        *("bpe", "mbart", "google-t5/t5-small"),
-        {"d_model": 256} | {f"{s}coder_{k}": v for s in ("en", "de") for k, v in _SIDES.items()},
-    ),
+_FRESH_MODELS = {
+    "masked_lm": ("wordpiece", "modernbert", "google-bert/bert-base-uncased"),
+    "causal_lm": ("bpe", "llama", "distilbert/distilgpt2"),
+    "translation": ("bpe", "mbart", "google-t5/t5-small"),
 }
+_EXAMPLES_TO_ADAPT = 32  # in a step
 _PRETRAINED = {
     "classification": "sentence-transformers/all-MiniLM-L6-v2",
     "prompt": "FacebookAI/roberta-base",
@@ -66,22 +65,24 @@ task:
   type: {task}
 {options}data:
   train: {source}
-  valid: 0.05  # a share that is held out; or a file of its own
-  max_length: 128  # tokens in an example
+  valid: {valid}  # a share that is held out; or a file of its own
+  max_length: {max_length}  # tokens in an example
 {model}batch:
   {batch}  # in a step, over all workers
 train:
   epochs: {epochs}  # or steps: 1000
-  # lr: 1e-3  # The default suits the model.
-  evaluate_every: 500
+  {lr}
+  evaluate_every: {interval}
 # cluster: {{workers: 2}}  # The default is one for each GPU, or else one.
 # sweep: {{seed: [1, 2, 3]}}  # a run for each value, and a table of their results
 """
 
 
-def write_starter(task: str, data: Sequence[str], to: Path | None) -> Path:
+def write_starter(task: str, data: Sequence[str], to: Path | None, size: str | None = None) -> Path:
     if (task := task.lower()) not in task_types():
         raise InputError(f"TASK: there is no task {task}. {suggest(task, task_types())}")
+    if size and task in _PRETRAINED:
+        raise InputError(f"--size: {task} starts from a pretrained model. Remove the option.")
     if len(data) > 1 + (task == "translation"):
         raise InputError("DATA: give one file, folder or quoted glob; for translation, up to two.")
     given = dict(zip(("source", "target") if data[1:] else ("path",), data, strict=True))
@@ -91,10 +92,16 @@ def write_starter(task: str, data: Sequence[str], to: Path | None) -> Path:
         raise InputError(describe("DATA", error)) from None
 
     reader = {"translation": TranslationOptions} | dict.fromkeys(_PRETRAINED, ClassificationOptions)
-    dataset = Dataset.of("DATA", [source], reader.get(task, TaskOptions)(type=task).fields)
+    options = reader.get(task, TaskOptions)(type=task)
+    dataset = Dataset.of("DATA", [source], options.fields)
     labels = find_labels(dataset) if task in _PRETRAINED else ()
     is_binary = labels == ("0", "1")
     words = ["terrible", "great"] if is_binary else [label.lower() for label in labels]
+    corpus = CorpusSize.of(dataset)
+    if task in _PRETRAINED:
+        sizes = _adapting(task, corpus, options.evaluation_cost)
+    else:
+        sizes = _pretraining(task, corpus, options.evaluation_cost, size)
     text = _JOB.format(
         schema=SCHEMA.as_uri(),
         task=task,
@@ -102,9 +109,8 @@ def write_starter(task: str, data: Sequence[str], to: Path | None) -> Path:
             labels=_yaml(labels), verbalizer=_yaml(dict(zip(labels, words, strict=True)))
         ),
         source=_yaml(given.get("path", given)),
-        model=_model(task),
-        batch="tokens: 4096" if task.endswith("_lm") else "examples: 32",
-        epochs=3 if labels else 1,
+        interval=USUAL_INTERVAL,
+        **sizes,
     )
 
     path = to or Path(f"{names_of((source,))[0]}-{task}.yaml".replace("_", "-"))
@@ -116,13 +122,63 @@ def write_starter(task: str, data: Sequence[str], to: Path | None) -> Path:
     return path
 
 
-def _model(task: str) -> str:
-    if task in _PRETRAINED:
-        return f"model:\n  pretrained: {_PRETRAINED[task]}  # or a folder, or a run of your own\n"
-    kind, architecture, other, config = _FRESH_MODELS[task]
-    config = config | ({"intermediate_size": 384} if config is _STACK else {})
-    keys = "\n".join(f"    {key}: {value}" for key, value in config.items())
-    return _FRESH.format(kind=kind, architecture=architecture, other=other, config=keys)
+def _adapting(task: str, corpus: CorpusSize, evaluation_cost: float) -> dict[str, Any]:
+    step_tokens = _EXAMPLES_TO_ADAPT * corpus.tokens_per_record
+    return {
+        "valid": _share(held_out_share(corpus.tokens, step_tokens, evaluation_cost)),
+        "max_length": 128,
+        "model": f"model:\n  pretrained: {_PRETRAINED[task]}  # or a folder, or your own run\n",
+        "batch": f"examples: {_EXAMPLES_TO_ADAPT}",
+        "epochs": 3,
+        "lr": "# lr: 1e-4  # The default suits the model.",
+    }
+
+
+def _pretraining(
+    task: str, corpus: CorpusSize, evaluation_cost: float, size_name: str | None
+) -> dict[str, Any]:
+    sizes = TRANSLATION_SIZES if task == "translation" else SIZES
+    size_name = choose_size(sizes, size_name, corpus.tokens)
+    size = sizes[size_name]
+    batch_tokens = size.batch_for(corpus.tokens)
+    kind, architecture, other = _FRESH_MODELS[task]
+    model = _FRESH.format(
+        kind=kind,
+        vocabulary=size.vocabulary,
+        architecture=architecture,
+        other=other,
+        size=size_name,
+        config="\n".join(f"    {key}: {value}" for key, value in _config(task, size).items()),
+    )
+    return {
+        "valid": _share(held_out_share(corpus.tokens, batch_tokens, evaluation_cost)),
+        "max_length": size.max_length,
+        "model": model,
+        "batch": f"tokens: {batch_tokens}",
+        "epochs": 1,
+        "lr": f"lr: {size.lr_for(batch_tokens):.1e}  # for this model and this batch",
+    }
+
+
+def _config(task: str, size: Size) -> dict[str, int]:
+    heads = size.width // 64
+    if task != "translation":
+        return {
+            "hidden_size": size.width,
+            "num_hidden_layers": size.layers,
+            "num_attention_heads": heads,
+            "intermediate_size": 3 * size.width,
+        }
+    each = {"layers": size.layers, "attention_heads": heads, "ffn_dim": 4 * size.width}
+    sides = {
+        f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in each.items()
+    }
+    return {"d_model": size.width} | sides
+
+
+def _share(share: float) -> str:
+    """Two digits, and no exponent."""
+    return np.format_float_positional(share, precision=2, fractional=False)
 
 
 def _yaml(value: Any) -> str:

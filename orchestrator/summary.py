@@ -42,7 +42,7 @@ class Summary:
         self.results = Results(plan.task, self.ledger.journal, terminal)
         self.content = stored = self._folder.summary()
         self.tracker = Tracker(address, stored.get("mlflow_run_id"), terminal)
-        self.tracker.follow(self.ledger.journal, plan.steps)
+        self.tracker.follow(self.ledger.journal, plan.steps, self._folder.path)
         was_cut_short = stored.get("status", "finished") != "finished"
         self._earlier_restarts = stored.get("restarts", 0) + was_cut_short if goes_on else 0
         self._is_closed, self._is_nested = False, bool(address.parent)

@@ -10,7 +10,7 @@ import ray
 from orchestrator.autoscaler import Autoscaler, may_autoscale
 from orchestrator.spec import ClusterOptions
 from orchestrator.terminal import Terminal
-from orchestrator.training.process import ENVIRONMENT
+from orchestrator.training.process import worker_environment
 from pipelines.errors import InputError, JobError
 
 _CPUS_PER_WORKER = 2  # where there is a choice: one to train on, and one for the feed
@@ -31,7 +31,8 @@ class Supply:
         self._each = 1 if self.resource == "GPU" else _CPUS_PER_WORKER
         self._needed = self._least * self._each
         self._looked = self._short_since = math.inf
-        self._share, self.environment = Fraction(1), ENVIRONMENT
+        self._share = Fraction(1)
+        self.environment = worker_environment(on_gpu=self.resource == "GPU")
         if not trains or self._needed <= (total := _total(self.resource)):
             return
         if self.resource == "CPU" and not self._could_grow("CPU", self._needed):
@@ -58,7 +59,7 @@ class Supply:
             # take turns on the cores, where a thread that spins as it waits would waste them.
             nodes = sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes()) or 1
             share = Fraction(min(self._workers_for(total), nodes), nodes * _RUNS_PER_NODE)
-            self.environment = ENVIRONMENT | {"OMP_WAIT_POLICY": "PASSIVE"}
+            self.environment |= {"OMP_WAIT_POLICY": "PASSIVE"}
         self._share = min(share, Fraction(1))
         return self._share
 

@@ -6,6 +6,8 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +16,9 @@ from orchestrator.tasks import Table
 from orchestrator.terminal import Terminal
 from orchestrator.tracking import SETTINGS, Address
 from orchestrator.training.journal import Journal
+from orchestrator.training.reports import Row
 from pipelines.errors import one_line
+from pipelines.places import Place
 
 if TYPE_CHECKING:
     from orchestrator.mlflow_entry import Entry
@@ -46,8 +50,9 @@ class Tracker:
         self._status, self._ends, self._answered = "running", threading.Event(), time.monotonic()
         self._is_down = self._has_sent_all = False
 
-    def follow(self, journal: Journal, steps: int) -> None:
-        self._journal, self._steps = journal, steps
+    def follow(self, journal: Journal, steps: int, folder: Place) -> None:
+        """`folder` is the run's, and holds the files that the journal names."""
+        self._journal, self._steps, self._folder = journal, steps, folder
 
     def start(self, on_open: Callable[[str], None], *, runs: bool = True) -> None:
         """`on_open` gets the entry's id, from the other thread."""
@@ -145,10 +150,18 @@ class Tracker:
             entry.log([(row["step"], self._curves.add(row)) for row in rows])
             for row in (row for row in rows if row.get("samples")):
                 self._samples[row["step"]], has_samples = row["samples"], True
+            for row in (row for row in rows if "profile" in row):
+                self.upload(partial(self._send_profile, row))
             if len(rows) < _ROWS_AT_ONCE:
                 break
         if has_samples and self._send_samples not in self._calls:
             self.send(self._send_samples)
+
+    def _send_profile(self, row: Row, entry: "Entry") -> None:
+        name = row["profile"]
+        entry.attach(name.replace(".json.gz", ".txt"), row["note"])
+        with suppress(FileNotFoundError):  # Traces are large, and people delete them.
+            entry.attach(name, (self._folder / name).read_bytes())
 
     def _send_samples(self, entry: "Entry") -> None:
         """The newest first, and of a long run's evaluations only some."""

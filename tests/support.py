@@ -169,15 +169,15 @@ def folder_of(job):
 
 @contextmanager
 def before_step(step, act):
-    take_step = Learner.step
+    take_step = Learner.queue
 
-    def act_and_step(learner, batch):
+    def act_and_step(learner, batch, *others):
         if batch.step == step:
             act()
-        return take_step(learner, batch)
+        return take_step(learner, batch, *others)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Learner, "step", act_and_step)
+        patch.setattr(Learner, "queue", act_and_step)
         yield
 
 

@@ -1,13 +1,31 @@
 """A vocabulary head and its cross-entropy in one, so that only a chunk's logits ever exist."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
 from orchestrator.models.cpu_kernels import product, weight_gradient
 
-CHUNK = 1024  # targets, at most
-_ON_A_GPU = 4  # times as many
+CHUNK = 1024  # targets, at most, on a CPU
+GPU_CHUNK_LOGITS = 1 << 29
+_GPU_ALIGNMENT = 64  # Tensor cores are several times slower on rows of other lengths.
+
+Softmax = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
+
+
+def softmax_and_logsumexp(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Both for each row. The first has the logits' dtype and may overwrite them.
+
+    This is all the work that touches every logit, and so the part that is worth compiling.
+    """
+    scores = logits.float()
+    highest = scores.amax(1)
+    probabilities = torch.softmax(scores, 1, out=scores)
+    # A label's probability may be too small for a float, but the largest never is.
+    logsumexp = highest.double() - probabilities.amax(1).double().log()
+    return probabilities.to(logits.dtype), logsumexp
 
 
 def chunked_cross_entropy(
@@ -16,9 +34,11 @@ def chunked_cross_entropy(
     bias: torch.Tensor | None,
     labels: torch.Tensor,  # [targets]
     smoothing: float = 0.0,
+    softmax: Softmax = softmax_and_logsumexp,
 ) -> torch.Tensor:
     """The sum over the targets, in float64."""
-    return _Fused.apply(features, weight, bias, labels, smoothing, torch.is_grad_enabled())
+    learns = torch.is_grad_enabled()
+    return _Fused.apply(features, weight, bias, labels, smoothing, softmax, learns)
 
 
 class _Fused(torch.autograd.Function):
@@ -26,60 +46,95 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any,
+        ctx: Any,
         features: torch.Tensor,
         weight: torch.Tensor,
         bias: torch.Tensor | None,
         labels: torch.Tensor,
         smoothing: float,
+        softmax: Softmax,
         learns: bool,
     ) -> torch.Tensor:
-        of_features, of_weight, of_bias = (learns and x for x in context.needs_input_grad[:3])
+        of_features, of_weight, of_bias = (learns and x for x in ctx.needs_input_grad[:3])
         device = features.device.type
         if torch.is_autocast_enabled(device):
-            precision = torch.get_autocast_dtype(device)
-            features, weight = features.to(precision), weight.to(precision)
-        chunks = max(1, -(-len(labels) // (CHUNK if features.is_cpu else CHUNK * _ON_A_GPU)))
+            features = features.to(torch.get_autocast_dtype(device))
+            weight = weight.to(features.dtype)
+        vocabulary = len(weight)
+        weight, bias = _aligned(weight, bias)
+        chunk = CHUNK if features.is_cpu else max(1, GPU_CHUNK_LOGITS // len(weight))
+        chunks = max(1, -(-len(labels) // chunk))
+
         total = features.new_zeros((), dtype=torch.float64)
-        to_features, to_weight, to_bias = [], None, None
-        for inputs, answers in zip(features.chunk(chunks), labels.chunk(chunks), strict=True):
-            loss, errors = _loss_and_errors(product(inputs, weight, bias), answers, smoothing)
+        grad_features = []
+        grad_weight = grad_bias = None
+        for inputs, some in zip(features.chunk(chunks), labels.chunk(chunks), strict=True):
+            logits = product(inputs, weight, bias)
+            loss, grad_logits = _loss_and_gradient(logits, some, vocabulary, smoothing, softmax)
             total += loss
-            if of_bias:
-                to_bias = _add(to_bias, errors.sum(0))
-            errors = errors.to(weight.dtype)
             if of_features:
-                to_features.append(product(errors, weight.T))
+                grad_features.append(product(grad_logits, weight.T))
             if of_weight:
-                to_weight = _add(to_weight, weight_gradient(errors, inputs))
-        context.gradients = (
-            torch.cat(to_features).float() if of_features else None,
-            to_weight,
-            to_bias,
-        )
+                grad_weight = _add_weight_gradient(grad_weight, grad_logits, inputs)
+            if of_bias:
+                grad_bias = _add(grad_bias, grad_logits.sum(0, dtype=torch.float32)[:vocabulary])
+            del logits, grad_logits  # before the next chunk's are made
+        if grad_weight is not None:
+            grad_weight = grad_weight[:vocabulary]
+        ctx.gradients = torch.cat(grad_features) if of_features else None, grad_weight, grad_bias
         return total
 
     @staticmethod
-    def backward(context: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        gradients, context.gradients = context.gradients, None
-        return *(one if one is None else one.mul_(scale) for one in gradients), None, None, None
+    def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        gradients = ctx.gradients
+        del ctx.gradients
+        scaled = [None if gradient is None else gradient.mul_(scale) for gradient in gradients]
+        return *scaled, None, None, None, None
 
 
-def _loss_and_errors(
-    logits: torch.Tensor, answers: torch.Tensor, smoothing: float
+def _aligned(
+    weight: torch.Tensor, bias: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """On a GPU, pads the vocabulary with tokens whose logits are -inf."""
+    extra = -len(weight) % _GPU_ALIGNMENT
+    if weight.is_cpu or not extra:
+        return weight, bias
+    if bias is None:
+        bias = weight.new_zeros(len(weight))
+    return pad(weight, (0, 0, 0, extra)), pad(bias, (0, extra), value=-torch.inf)
+
+
+def _loss_and_gradient(
+    logits: torch.Tensor,  # [chunk, vocabulary and its padding]
+    labels: torch.Tensor,
+    vocabulary: int,
+    smoothing: float,
+    softmax: Softmax,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The summed loss, and its gradient, which overwrites the logits [chunk, vocabulary]."""
-    logits, answers = logits.float(), answers[:, None]
-    aimed = logits.gather(1, answers).squeeze(1).double()
+    """The summed loss, and its gradient, which may overwrite the logits."""
+    at_labels = logits.gather(1, labels[:, None]).squeeze(1).double()
+    aimed = at_labels
     if smoothing:
-        aimed = aimed.lerp(logits.mean(1).double(), smoothing)
-    highest = logits.amax(1).double()
-    errors = torch.softmax(logits, 1, out=logits)
-    # The answer's probability may be too small for a float, but the largest never is.
-    loss = (highest - aimed - errors.amax(1).double().log()).sum()
+        mean = logits[:, :vocabulary].mean(1, dtype=torch.float32)
+        aimed = at_labels.lerp(mean.double(), smoothing)
+    gradient, logsumexp = softmax(logits)
+    # From the exact probability: in bf16, one that is near 1 has lost its distance from 1.
+    missed = (at_labels - logsumexp).exp() - (1 - smoothing)
+    gradient.scatter_(1, labels[:, None], missed[:, None].to(gradient.dtype))
     if smoothing:
-        errors -= smoothing / errors.shape[1]
-    return loss, errors.scatter_(1, answers, errors.gather(1, answers) - (1 - smoothing))
+        gradient -= smoothing / vocabulary
+    return (logsumexp - aimed).sum(), gradient
+
+
+def _add_weight_gradient(
+    total: torch.Tensor | None, grad_logits: torch.Tensor, inputs: torch.Tensor
+) -> torch.Tensor:
+    if inputs.is_cpu or inputs.dtype == torch.float32:
+        return _add(total, weight_gradient(grad_logits, inputs))
+    # A GPU's product can add its fp32 result as it goes, which spares two passes over the weight.
+    if total is None:
+        total = inputs.new_zeros((grad_logits.shape[1], inputs.shape[1]), dtype=torch.float32)
+    return torch.addmm(total, grad_logits.T, inputs, out_dtype=torch.float32, out=total)
 
 
 def _add(total: torch.Tensor | None, part: torch.Tensor) -> torch.Tensor:

@@ -67,7 +67,7 @@ class Decoder(Driver, ABC):
             return torch.stack(list(losses)).sum()
         features = self.features(batch).index_select(0, self.tensor(targets := batch.targets))
         answers = self.tensor(batch.answers.values[targets])
-        return chunked_cross_entropy(features, *self._head(), answers, smoothing)
+        return chunked_cross_entropy(features, *self._head(), answers, smoothing, self.softmax)
 
     def padding(self, batch: Sequences) -> int:
         if self.packed:

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from orchestrator.models.attention import PACKED, Packing, use_attention
+from orchestrator.models.attention import PACKED, Packing, is_rectangle, use_attention
+from orchestrator.models.chunked_loss import Softmax, softmax_and_logsumexp
 from pipelines.errors import InputError, one_line
 from pipelines.ragged import Ragged
 from pipelines.tokenization import Tokenizer
@@ -27,6 +28,10 @@ class Driver(torch.nn.Module):
         self.stock, self._stock_attention = stock, stock.config._attn_implementation
         self.packed = False
         self.in_one_pass = False  # whether a micro-batch must be one rectangle, as FSDP needs
+        self.softmax: Softmax = softmax_and_logsumexp  # of the loss, which may be compiled
+        self.has_tiled_attention = False
+        # It would read the ids back from the GPU in every pass, to look for padding.
+        stock.base_model.warn_if_padding_and_no_attention_mask = _no_warning
 
     def rectangles(self, *sides: np.ndarray, tokens: float = np.inf) -> Iterable[slice]:
         return [slice(0, len(sides[0]))] if self.in_one_pass else rectangles(*sides, tokens=tokens)
@@ -45,7 +50,12 @@ class Driver(torch.nn.Module):
 
     def packing(self, offsets: np.ndarray) -> Packing:
         lengths = np.diff(offsets)
-        return Packing(lengths, self.tensor(offsets, torch.int32), int(lengths.max()))
+        on_device = self.tensor(offsets, torch.int32)
+        bounds = None
+        if self.has_tiled_attention and self.training:
+            of_examples = np.stack([offsets[:-1], offsets[1:]], 1, dtype=np.int32)
+            bounds = self.tensor(of_examples.repeat(lengths, 0), torch.int32)
+        return Packing(lengths, on_device, int(lengths.max()), is_rectangle(lengths), bounds)
 
     def pad(self, ids: Ragged) -> tuple[torch.Tensor, torch.Tensor]:
         """The ids [examples, longest], and 1 where they are real. What fills the rest is masked."""
@@ -94,6 +104,10 @@ class Driver(torch.nn.Module):
         if packed != self.packed:
             use_attention(self.stock, PACKED if packed else self._stock_attention)
             self.packed = packed
+
+
+def _no_warning(input_ids: torch.Tensor, attention_mask: torch.Tensor | None) -> None:
+    pass
 
 
 def to_device(values: ArrayLike, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -47,9 +47,8 @@ class MaskedLanguageModel(Encoder):
         if not self.packed:
             return cross_entropy(self(ids, places), labels, reduction="sum")
         head = self.stock.get_output_embeddings()
-        return chunked_cross_entropy(
-            self.features(ids, places, None), head.weight, head.bias, labels
-        )
+        features = self.features(ids, places, None)
+        return chunked_cross_entropy(features, head.weight, head.bias, labels, softmax=self.softmax)
 
     def probe(self, ids: Ragged, types: np.ndarray) -> torch.Tensor:
         return self(ids, np.arange(0, len(ids.values), 3), types)

@@ -44,16 +44,22 @@ def attend_in_rectangles(
     runs = [(len(list(run)), *lengths) for lengths, run in pairs]
     shapes = [[(run[0], run[side]) for run in runs] for side in (1, 2, 2)]
     if not query.is_cpu:
+        # With grouped heads, torch's only kernel for fp32 holds every score at once.
+        key, value = _for_each_head(key, query), _for_each_head(value, query)
         return _by_torch(query, key, value, shapes, keys.longest, causal, window, scale, dropout)
     # On rectangles this small, the CPU's bf16 kernels take twice as long as its fp32 ones.
     q, k, v = query.float(), key.float(), value.float()
     with torch.autocast("cpu", enabled=False):
         if not dropout:
             return _by_torch(q, k, v, shapes, keys.longest, causal, window, scale, dropout)
-        if (group := q.shape[1] // k.shape[1]) > 1:
-            k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+        k, v = _for_each_head(k, q), _for_each_head(v, q)
         seen = _seen(keys.longest, causal, window, q.device)
         return _WithDropout.apply(q * scale, k, v, shapes, seen, DropoutMasks(dropout))
+
+
+def _for_each_head(states: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
+    group = query.shape[1] // states.shape[1]
+    return states.repeat_interleave(group, 1) if group > 1 else states
 
 
 def _by_torch(

@@ -16,16 +16,17 @@ class Best:
     step: int = 0  # 0 until there is one, and in a run without train.keep_best
     score: float = 0.0  # higher is better
     misses: int = 0  # evaluations since
+    awaits_evaluation: bool = False  # whether the checkpoint's own step has yet to be judged
 
     def after(self, step: int, metrics: Mapping[str, float], task: Task) -> Self:
         if not (name := task.job.train.keep_best):
-            return self
+            return replace(self, awaits_evaluation=False)
         score = (
             metrics[name if name in metrics else SAMPLE + name]
             * task.metric_signs[name.rpartition("/")[2]]
         )
         if self.step and score <= self.score:
-            return replace(self, misses=self.misses + 1)
+            return replace(self, misses=self.misses + 1, awaits_evaluation=False)
         return type(self)(step, score)
 
     def exhausts(self, patience: int | None) -> bool:

@@ -82,6 +82,10 @@ class Checkpoints:
             if stray.name not in (*files, _COMMIT):
                 remove(stray)
 
+    def revise(self, step: int, best: Mapping[str, Any]) -> None:
+        """Replaces a committed checkpoint's best so far."""
+        self.commit(step, self._commit(step)["files"], best)
+
     def read(self, step: int, ranks: Ranks) -> Iterator[Rows]:
         """Gives all of it to every rank. The ranks take turns, so that each file is read once."""
         files = list(self._commit(step)["files"].items())

@@ -1,5 +1,6 @@
 """The load on a worker's machine, under the names that MLflow gives its own system metrics."""
 
+import resource
 import time
 from contextlib import suppress
 
@@ -7,6 +8,13 @@ import psutil
 import torch
 
 _SECONDS = 10
+
+
+def peak_memory(device: torch.device) -> int:
+    """In bytes: of this process's tensors on a GPU, or of the whole process on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 class Gauge:

@@ -1,8 +1,9 @@
 """A run's `metrics.jsonl`, which the driver appends to.
 
-Every row has a `step`, and one of: `train` (that step's result), `metrics` with `details` and
-`samples`, a `note`, the `baselines`, the `system`'s load, or the `best` step's scores. Metrics
-marked `exported` are those of the exported model, whichever step that is from.
+Every row has a `step`, and one of: `train` (that step's result), `metrics` with `details`,
+`samples` and `seconds`, a `note` (with a `profile`, the name of its trace), the `baselines`, the
+`system`'s load, or the `best` step's scores. Metrics marked `exported` are those of the exported
+model, whichever step that is from.
 """
 
 import json

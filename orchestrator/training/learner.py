@@ -1,19 +1,26 @@
 """One update of the weights, the same however the step is divided among ranks and passes."""
 
 import math
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
+from orchestrator.models.attention import without_cudnn_attention
 from orchestrator.models.cpu_kernels import CpuKernels, backward
 from orchestrator.models.driver import checkpoint_activations, to_device
 from orchestrator.tasks import Task
 from orchestrator.training import state
 from orchestrator.training.checkpoints import Checkpoints, Rows
-from orchestrator.training.compiling import compile_layers, compiles
+from orchestrator.training.clock import Moment
+from orchestrator.training.compiling import compile_model, compiles
+from orchestrator.training.flops import FlopCounter
+from orchestrator.training.micro_batching import MicroBatchSize, tokens_that_fit
 from orchestrator.training.optimizers import Optimizer
 from orchestrator.training.options import Schedule
+from orchestrator.training.precision import trains_in_bf16
 from orchestrator.training.ranks import Ranks
 from orchestrator.training.sharding import Replicated, Sharded
 from pipelines.draws import mix
@@ -29,47 +36,98 @@ class StepResult:
     targets: int
     tokens: int
     padding: int
+    flops: int
     checksum: int
     grad_norm: float
     lr: float
 
 
+class QueuedStep:
+    """A step that a GPU may still be computing."""
+
+    def __init__(self, batch: Batch, lr: float, totals: dict[str, torch.Tensor]) -> None:
+        self.batch = batch
+        self._lr = lr
+        self._names = list(totals)
+        values = torch.stack(list(totals.values()))
+        self._values = values.to("cpu", non_blocking=True)
+        self.end = Moment(values.device)
+
+    def wait(self) -> tuple[StepResult, bool]:
+        """The step's result, and whether any rank wants a pause."""
+        self.end.wait()
+        totals = dict(zip(self._names, self._values.tolist(), strict=True))
+        require_finite(self.batch.step, {"loss": totals["loss"], "gradient": totals["grad_norm"]})
+        result = StepResult(
+            loss=totals["loss"] / totals["targets"] if totals["targets"] else None,
+            targets=int(totals["targets"]),
+            tokens=int(totals["tokens"]),
+            padding=int(totals["padding"]),
+            flops=int(totals["flops"]),
+            checksum=int(totals["checksum"]) % 2**32,
+            grad_norm=totals["grad_norm"],
+            lr=self._lr,
+        )
+        return result, totals["pauses"] > 0
+
+
 class Learner:
-    def __init__(self, task: Task, schedule: Schedule, ranks: Ranks) -> None:
+    def __init__(
+        self, task: Task, schedule: Schedule, ranks: Ranks, micro_tokens: int | None = None
+    ) -> None:
+        """`micro_tokens` replaces the job's, once that has proved too many."""
         self.task, self.schedule, self.ranks = task, schedule, ranks
-        torch.manual_seed(task.job.seed)
-        self.model, self.notes = task.build(ranks.device)
+        job, options, device = task.job, schedule.options, ranks.device
+        torch.manual_seed(job.seed)
+        self.model, self.notes = task.build(device)
         for parameter in self.model.parameters():
             ranks.copy_leader(parameter.detach())
-        if schedule.options.activation_checkpointing:
+        if options.activation_checkpointing:
             checkpoint_activations(self.model)
-        self.is_sharded = task.job.cluster.sharding == "fsdp" and ranks.size > 1
-        self.sharding = (Sharded if self.is_sharded else Replicated)(self.model, task, ranks)
-        self.optimizer = Optimizer(self.model, schedule.options)
-        precision = schedule.options.precision
-        self.bf16 = precision == "bf16" or (precision == "auto" and has_bf16(ranks.device))
-        self.is_compiled = compiles(schedule, self.model, ranks.device, self.bf16)
-        if self.is_compiled:
-            compile_layers(self.model, insist=bool(schedule.options.compile))
-        self.kernels = (
-            CpuKernels if ranks.device.type == "cpu" and not self.is_compiled else nullcontext
+        self._flops = FlopCounter(self.model)
+
+        self.bf16 = trains_in_bf16(options, device)
+        self.is_compiled = compiles(schedule, self.model, device, self.bf16, self.work_of_a_rank())
+        self.is_sharded = job.cluster.sharding == "fsdp" and ranks.size > 1
+        self.micro_batch = MicroBatchSize(
+            micro_tokens or self._micro_tokens(), job.longest_example, not self.is_sharded
         )
+        self.sharding = (Sharded if self.is_sharded else Replicated)(self.model, task, ranks)
+        self.optimizer = Optimizer(self.model, options)
+
+        self.kernels: Callable[[], AbstractContextManager[object]] = nullcontext
+        if device.type == "cuda":
+            self.kernels = without_cudnn_attention
+        elif not self.is_compiled:
+            self.kernels = CpuKernels
+        if self.is_compiled:
+            for_tensor_cores = device.type == "cuda" and self.bf16
+            compile_model(self.model, insist=bool(options.compile), in_bf16=for_tensor_cores)
 
     def step(self, batch: Batch) -> StepResult:
-        """The host reads nothing from a GPU until all of the step's work has been queued."""
-        sums = self.ranks.add_up(self._backward(batch))
-        count, lr = sums[1].clamp(min=1), self.schedule.lr(batch.step)
-        norm = self.sharding.reduce() / count
-        clipping = (norm / (self.schedule.options.clip or math.inf)).clamp(min=1)
-        self.sharding.scale((count * clipping).reciprocal().float())
-        self.optimizer.step(lr, unless=~(sums[0] + norm).isfinite())
+        """Takes a step, and waits for it."""
+        return self.queue(batch).wait()[0]
 
-        loss, targets, tokens, padding, digest, size = torch.cat([sums, norm[None]]).tolist()
-        require_finite(batch.step, {"loss": loss, "gradient": size})
-        mean = loss / targets if targets else None
-        return StepResult(
-            mean, int(targets), int(tokens), int(padding), int(digest) % 2**32, size, lr
+    def queue(self, batch: Batch, wants_pause: Callable[[], bool] = bool) -> QueuedStep:
+        """Queues all of a step's work, without reading anything from a GPU."""
+        tokens = int(batch.examples["length"].to_numpy().sum())
+        loss, targets, padding = self.micro_batch.fit(partial(self._backward, batch), tokens)
+        totals = self._sum_over_ranks(
+            loss,
+            targets=targets,
+            tokens=tokens,
+            padding=padding,
+            flops=self._flops.count(batch.examples, targets),
+            checksum=checksum(batch.examples),
+            pauses=wants_pause(),
         )
+        target_count = totals["targets"].clamp(min=1)
+        grad_norm = self.sharding.reduce() / target_count
+        clipping = (grad_norm / (self.schedule.options.clip or math.inf)).clamp(min=1)
+        self.sharding.scale((target_count * clipping).reciprocal().float())
+        lr = self.schedule.lr(batch.step)
+        self.optimizer.step(lr, unless=~(totals["loss"] + grad_norm).isfinite())
+        return QueuedStep(batch, lr, totals | {"grad_norm": grad_norm})
 
     def snapshot(self, step: int) -> list[Rows]:
         share = state.snapshot(self.model, self.optimizer, self.ranks)
@@ -80,34 +138,55 @@ class Learner:
     def load(self, checkpoints: Checkpoints, step: int) -> None:
         state.restore(self.model, self.optimizer, checkpoints.read(step, self.ranks), self.ranks)
 
-    def _backward(self, batch: Batch) -> torch.Tensor:
-        """Takes the gradient of this rank's summed loss, and returns that loss and its counts."""
+    def _backward(self, batch: Batch, micro_tokens: int) -> tuple[torch.Tensor, int, int]:
+        """Takes the gradient of this rank's summed loss. Gives the loss, targets and padding."""
         job, device = self.task.job, self.ranks.device
         torch.manual_seed(int(mix(job.seed, "dropout", batch.step, self.ranks.rank)[0]))
         self.model.train()
-        total, targets, padding = torch.zeros((), dtype=torch.float64, device=device), 0, 0
-        for forward in self.sharding.passes(batch.examples):
+        total = torch.zeros((), dtype=torch.float64, device=device)
+        targets = padding = 0
+        for forward in self.sharding.passes(batch.examples, micro_tokens):
             with self.kernels():
                 with torch.autocast(device.type, torch.bfloat16, enabled=self.bf16):
                     loss = forward()
                 backward(loss.total)
             total += loss.total.detach()
-            targets, padding = targets + loss.count, padding + loss.padding
-        tokens = int(batch.examples["length"].to_numpy().sum())
-        counts = [targets, tokens, padding, checksum(batch.examples)]
-        return torch.cat([total[None], to_device(counts, total.dtype, device)])
+            targets += loss.count
+            padding += loss.padding
+        return total, targets, padding
+
+    def _sum_over_ranks(self, loss: torch.Tensor, **counts: int) -> dict[str, torch.Tensor]:
+        """All in one all-reduce."""
+        own = torch.cat([loss[None], to_device(list(counts.values()), loss.dtype, loss.device)])
+        return dict(zip(["loss", *counts], self.ranks.add_up(own), strict=True))
+
+    def work_of_a_rank(self) -> float:
+        """Roughly, in floating-point operations over the whole run."""
+        size, unit = self.task.job.step_size
+        tokens = size * (self.task.job.longest_example / 2 if unit == "examples" else 1)
+        weights = sum(weight.numel() for weight in self.model.parameters())
+        return 6 * weights * tokens * self.schedule.steps / self.ranks.size
+
+    def _micro_tokens(self) -> int:
+        job, device = self.task.job, self.ranks.device
+        if job.batch.micro_tokens or device.type != "cuda":
+            return job.micro_tokens
+        return tokens_that_fit(
+            job,
+            self.model,
+            torch.cuda.get_device_properties(device).total_memory,
+            shards=self.ranks.size if self.is_sharded else 1,
+            bf16=self.bf16,
+            is_compiled=self.is_compiled,
+        )
 
 
-def require_finite(step: int, values: dict[str, float]) -> None:
+def require_finite(
+    step: int, values: dict[str, float], outcome: str = "stopped without saving it"
+) -> None:
     for name, value in values.items():
         if not math.isfinite(value):
             raise JobError(
-                f"Step {step}: the {name} is {value}, so the run stopped without saving it. "
+                f"Step {step}: the {name} is {value}, so the run {outcome}. "
                 "Try a lower train.lr or more train.warmup_steps."
             )
-
-
-def has_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()

@@ -1,8 +1,8 @@
 """The training loop, for every task, on every rank. It takes any iterator of batches."""
 
 import time
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -11,14 +11,14 @@ from orchestrator.run_folder import MODEL_MARKER, RunFolder
 from orchestrator.tasks import Task
 from orchestrator.training.best import Best
 from orchestrator.training.checkpoints import Checkpoints
-from orchestrator.training.evaluation import SAMPLE, ValidationSets, evaluate
-from orchestrator.training.gauge import Gauge
+from orchestrator.training.evaluation import SAMPLE, ValidationSets, evaluate, samples
 from orchestrator.training.learner import Learner, require_finite
 from orchestrator.training.options import Schedule
+from orchestrator.training.profiling import Profiler
 from orchestrator.training.ranks import Ranks
 from orchestrator.training.reports import Ended, Link
 from orchestrator.training.saver import Saver
-from pipelines.errors import one_line
+from orchestrator.training.stepper import Stepper
 from pipelines.feed import Batch
 from pipelines.recipes import Examples
 from pipelines.storage import atomic
@@ -34,6 +34,7 @@ class Assignment:
     resume_from: int  # a checkpoint's step, or 0
     until: int  # the last step that these workers are fed
     watched: Examples | None = None  # of the validation data, whose predictions are kept
+    micro_tokens: int | None = None  # in place of the job's, after running out of memory
 
 
 def train(
@@ -43,13 +44,12 @@ def train(
     ranks: Ranks,
     link: Link,
 ) -> None:
-    task, schedule, checkpoints = (
-        assignment.task,
-        assignment.schedule,
-        assignment.folder.checkpoints,
-    )
-    step, patience = assignment.resume_from, schedule.options.patience
-    learner, best = Learner(task, schedule, ranks), checkpoints.best(step)
+    task, schedule, folder = assignment.task, assignment.schedule, assignment.folder
+    checkpoints = folder.checkpoints
+    patience = schedule.options.patience
+    step = assignment.resume_from
+    learner = Learner(task, schedule, ranks, assignment.micro_tokens)
+    best = checkpoints.best(step)
     if step:
         learner.load(checkpoints, step)
 
@@ -58,31 +58,41 @@ def train(
             link.post({"step": step, **content})
 
     def validate(sets: ValidationSets, **marks: bool) -> dict[str, float]:
-        with learner.sharding.whole() as model, torch.no_grad():
-            evaluation, watched = evaluate(task, model, sets, ranks), assignment.watched
-            samples = _samples(task, model, watched) if ranks.leads and watched else []
-        require_finite(step, evaluation.metrics)
-        record(**asdict(evaluation), samples=samples, **marks)
+        started = time.perf_counter()
+        with learner.sharding.whole() as model:
+            evaluation = evaluate(task, model, sets, ranks)
+            watched = assignment.watched
+            rows = samples(task, model, watched, ranks) if ranks.leads and watched else []
+        require_finite(step, evaluation.metrics, outcome="stopped")
+        record(**asdict(evaluation), samples=rows, seconds=time.perf_counter() - started, **marks)
         return evaluation.metrics
 
     whole = {split: batches for split, batches in valid.items() if not split.startswith(SAMPLE)}
     sampled = {split: batches for split, batches in valid.items() if split not in whole}
-    gauge = Gauge(ranks.device)
     for note in [*task.notes, *learner.notes, _describe(learner)]:
         record(note=note)
-    with Saver(learner, checkpoints, link) as saver:
-        for batch, asked, given in _timed(() if best.exhausts(patience) else batches):
-            step, result = batch.step, learner.step(batch)
-            times = {"seconds": time.perf_counter() - asked, "waited": given - asked}
-            record(train=asdict(result) | times | _by_source(task, batch))
-            if ranks.leads and gauge.is_due():
-                record(system=gauge.read())
-            if valid and schedule.evaluates_at(step):
+    stepper = Stepper(learner, link)
+    profiler = Profiler(schedule.options.profile, step, folder.path, ranks, link)
+    with Saver(learner, checkpoints, link, step) as saver, profiler:
+        if best.awaits_evaluation:
+            best = best.after(step, validate(sampled or whole), task)
+            saver.save(step, best)
+        for batch in stepper.timed(() if best.exhausts(patience) else batches):
+            step = batch.step
+            stepper.take(batch)
+            evaluates = bool(valid) and schedule.evaluates_at(step)
+            ends = stepper.wants_pause or step == assignment.until
+            saves = ends or schedule.saves_at(step)
+            if saves or evaluates or profiler.turns_after(step):
+                stepper.finish()
+            profiler.after(step, ends)
+            if saves:  # before the evaluation, which may fail
+                saver.save(step, replace(best, awaits_evaluation=evaluates))
+            if evaluates:
                 best = best.after(step, validate(sampled or whole), task)
-            pauses = ranks.any(ranks.leads and link.wants_pause())
-            ends = pauses or step == assignment.until or best.exhausts(patience)
-            if ends or schedule.saves_at(step) or best.step == step:
-                saver.save(step, best)
+                ends = ends or best.exhausts(patience)
+                if saves or ends or best.step == step:
+                    saver.save(step, best)
             if ends:
                 break
             saver.check()
@@ -90,7 +100,7 @@ def train(
         _return_to_best(step, learner, best, checkpoints, link)
         if valid and (sampled or step == assignment.resume_from):
             validate(whole, exported=True)
-        _export(learner, assignment.folder)
+        _export(learner, folder)
     link.post(Ended(finished))
 
 
@@ -113,34 +123,21 @@ def _export(learner: Learner, folder: RunFolder) -> None:
                 learner.task.export(model, scratch)
 
 
-def _samples(task: Task, model: torch.nn.Module, examples: Examples) -> list[dict[str, Any]]:
-    """A user's task may inherit a method that does not suit it, which must not cost the run."""
-    try:
-        return task.samples(model, examples)
-    except Exception as error:
-        return [{"error": f"{type(task).__name__}.samples: {one_line(repr(error))}"}]
-
-
-def _by_source(task: Task, batch: Batch) -> dict[str, Any]:
-    if not batch.source_tokens:
-        return {}
-    return {"sources": dict(zip(task.job.data.source_names, batch.source_tokens, strict=True))}
-
-
-def _timed(batches: Iterable[Batch]) -> Iterator[tuple[Batch, float, float]]:
-    """Each batch, when it was asked for, and when it came. The feed's start-up is not counted."""
-    asked = None
-    for batch in batches:
-        given = time.perf_counter()
-        yield batch, asked or given, given
-        asked = time.perf_counter()
-
-
 def _describe(learner: Learner) -> str:
-    ranks, count = learner.ranks, sum(weights.numel() for weights in learner.model.parameters())
-    workers = f"{ranks.size} {ranks.device.type.upper()} worker{'s' * (ranks.size > 1)}"
+    ranks = learner.ranks
+    count = sum(weights.numel() for weights in learner.model.parameters())
     learning = sum(weights.numel() for weights in learner.optimizer.parameters.values())
-    frozen = f", of which {learning:,} learn" if learning < count else ""
-    precision, held = "bf16" if learner.bf16 else "fp32", ", sharded" * learner.is_sharded
-    compiled = ", compiled" * learner.is_compiled
-    return f"{count:,} parameters{frozen}, in {precision} on {workers}{held}{compiled}."
+    device = "CPU" if ranks.device.type == "cpu" else torch.cuda.get_device_name(ranks.device)
+    workers = f"{ranks.size} {device} {'worker' if ranks.size == 1 else 'workers'}"
+
+    traits = [f"{count:,} parameters"]
+    if learning < count:
+        traits.append(f"of which {learning:,} learn")
+    traits.append(f"in {'bf16' if learner.bf16 else 'fp32'} on {workers}")
+    if learner.is_sharded:
+        traits.append("sharded")
+    if learner.is_compiled:
+        traits.append("compiled")
+    if ranks.device.type == "cuda":
+        traits.append(f"in micro-batches of up to {learner.micro_batch.tokens:,} tokens")
+    return f"{', '.join(traits)}."

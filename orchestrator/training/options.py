@@ -4,13 +4,21 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Discriminator, Field, Tag, model_validator
 
 from pipelines.section import Section, bad_key
 
 _DECAY_SHARE = 0.3
+_MOST_PROFILED_STEPS = 100
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+Step = Annotated[int, Field(ge=1)]
+# A tag in angle brackets picks one side of a union, and is left out of messages.
+SampleSize = Annotated[
+    Annotated[int, Field(ge=1, le=1 << 20), Tag("<count>")]
+    | Annotated[Literal["all"], Tag("<all>")],
+    Discriminator(lambda given: "<all>" if str(given).isalpha() else "<count>"),
+]
 
 
 class Training(Section):
@@ -41,24 +49,27 @@ class Training(Section):
     activation_checkpointing: bool = False
     """[Saves memory](training.md#memory) by running each layer again for its gradient."""
     compile: bool | None = None
-    """Whether the layers go through [`torch.compile`](training.md#on-a-gpu). By default they do on
-    a GPU in bf16, for 2,000 steps or more of an unpadded model."""
+    """Whether the layers and the loss go through [`torch.compile`](training.md#on-a-gpu). By
+    default they do for an unpadded model on a GPU in bf16, unless the run is very short."""
     checkpoint_every: int = Field(500, ge=1)
     """And at the last step."""
     keep_checkpoints: int = Field(3, ge=1)
     """The newest are kept."""
-    keep_steps: tuple[Annotated[int, Field(ge=1)], ...] = ()
+    keep_steps: tuple[Step, ...] = ()
     """Steps that are saved and never removed, to [branch](studies.md#branches) from."""
     evaluate_every: int = Field(500, ge=1)
     """And at the last step."""
-    evaluate_examples: int | None = Field(None, ge=1, le=1 << 20)
+    evaluate_examples: SampleSize | None = None
     """While training runs, evaluate on a [fixed sample](training.md#evaluating-on-a-sample) of this
-    many. The last evaluation is whole."""
+    many examples, or on `all`. Default: `all`, unless that would take over 6% of the run. The last
+    evaluation is always whole."""
     keep_best: str | None = Field(None, min_length=1)
     """A validation metric. The [best model](training.md#keeping-the-best-model) by it is
     exported."""
     patience: int | None = Field(None, ge=1)
     """Stop after this many evaluations in a row that are not the best."""
+    profile: tuple[Step, Step] | None = None
+    """The first and the last step to [profile](training.md#profiling), as in `[20, 23]`."""
 
     @model_validator(mode="after")
     def _has_one_length(self) -> Self:
@@ -66,6 +77,15 @@ class Training(Section):
             raise bad_key("epochs", "give either this key or train.steps.")
         if self.decay_steps and self.schedule != "wsd":
             raise bad_key("decay_steps", "only the schedule wsd has them. Remove the key.")
+        return self
+
+    @model_validator(mode="after")
+    def _profiles_a_few_steps(self) -> Self:
+        if self.profile and not 0 <= self.profile[1] - self.profile[0] < _MOST_PROFILED_STEPS:
+            raise bad_key(
+                "profile",
+                f"give the first and last of up to {_MOST_PROFILED_STEPS} steps, as in [20, 23].",
+            )
         return self
 
 

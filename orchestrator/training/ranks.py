@@ -12,16 +12,18 @@ class Ranks:
     device: torch.device
     rank: int = 0
     size: int = 1
+    in_group: bool = False  # whether torch has a process group, though perhaps of one
 
     @classmethod
-    def current(cls) -> Self:
-        """From torch's process group and current GPU, where there are such."""
-        on_gpu = torch.cuda.is_available()
+    def current(cls, on_gpu: bool | None = None) -> Self:
+        """From torch's process group, if there is one. By default on a GPU, if there is one."""
+        if on_gpu is None:
+            on_gpu = torch.cuda.is_available()
         device = (
             torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
         )
         if dist.is_initialized():
-            return cls(device, dist.get_rank(), dist.get_world_size())
+            return cls(device, dist.get_rank(), dist.get_world_size(), in_group=True)
         return cls(device)
 
     @property
@@ -40,12 +42,24 @@ class Ranks:
 
     def add_up(self, tensor: torch.Tensor) -> torch.Tensor:
         """In place."""
-        if self.size > 1:
+        if self.in_group:
             dist.all_reduce(tensor)
         return tensor
 
+    def join_rows(self, own: torch.Tensor, count: int) -> torch.Tensor:
+        """The whole tensor of `count` rows, from each rank's `rows_of` it.
+
+        DTensor's `full_tensor` does the same, but crashes with a GPU's tensors over gloo.
+        """
+        each = -(-count // self.size)
+        padded = own.new_zeros((each, *own.shape[1:]))
+        padded[: len(own)] = own
+        whole = own.new_empty((each * self.size, *own.shape[1:]))
+        dist.all_gather(list(whole.chunk(self.size)), padded)
+        return whole[:count]
+
     def copy_leader(self, tensor: torch.Tensor) -> None:
-        if self.size > 1:
+        if self.in_group:
             dist.broadcast(tensor, src=0)
 
     def from_rank(self, rank: int, value: Any) -> Any:

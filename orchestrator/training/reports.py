@@ -18,13 +18,21 @@ class Saved:
 
 
 @dataclass(frozen=True)
+class Evaluated:
+    """A step that was saved before its evaluation has had it. From rank 0."""
+
+    step: int
+    best: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Ended:
     """A rank has saved all that it did, and has nothing more to say."""
 
     finished: bool  # or else paused
 
 
-Report = Row | Saved | Ended
+Report = Row | Saved | Evaluated | Ended
 
 
 class Link(Protocol):

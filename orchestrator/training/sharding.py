@@ -40,10 +40,10 @@ class Replicated:
         for parameter, share in zip(parameters, self._shares, strict=True):
             parameter.grad = share.view_as(parameter)
 
-    def passes(self, examples: Examples) -> Iterator[Callable[[], Loss]]:
+    def passes(self, examples: Examples, micro_tokens: int) -> Iterator[Callable[[], Loss]]:
         """Begins a step. Gives the forward pass of each micro-batch."""
         self._gradient.zero_()
-        for some in micro_batches(examples, self._task.job.micro_tokens):
+        for some in micro_batches(examples, micro_tokens):
             yield partial(self._task.loss, self._model, some)
 
     def reduce(self) -> torch.Tensor:
@@ -81,9 +81,9 @@ class Sharded:
         if isinstance(model, Driver):
             model.in_one_pass = True
 
-    def passes(self, examples: Examples) -> Iterator[Callable[[], Loss]]:
+    def passes(self, examples: Examples, micro_tokens: int) -> Iterator[Callable[[], Loss]]:
         self._model.zero_grad()
-        own = list(self._micro_batches(examples))
+        own = list(self._micro_batches(examples, micro_tokens))
         counts = self._ranks.add_up(self._one_hot(len(own))).tolist()
         filler = examples.take(np.arange(len(examples))[-1:])  # a copy: a slice pickles whole
         if not all(counts):
@@ -104,15 +104,14 @@ class Sharded:
     def whole(self) -> Iterator[Module]:
         sharded: dict[str, Any] = dict(self._model.named_parameters())
         for name, plain in self._pairs:
-            plain.data = sharded[name].detach().full_tensor()
+            plain.data = self._ranks.join_rows(local(sharded[name].detach()), len(sharded[name]))
         try:
             yield self._plain
         finally:
             for _, plain in self._pairs:
                 plain.data = plain.new_empty(0)
 
-    def _micro_batches(self, examples: Examples) -> Iterator[Examples]:
-        tokens = self._task.job.micro_tokens
+    def _micro_batches(self, examples: Examples, tokens: int) -> Iterator[Examples]:
         if getattr(self._model, "packed", True):
             return micro_batches(examples, tokens)
         return (examples[rows] for rows in rectangles(examples["length"].to_numpy(), tokens=tokens))

@@ -49,6 +49,7 @@ class TaskOptions(Section):
 
     answers: ClassVar[tuple[str, ...]] = (LABEL,)  # the fields that `predict` does not read
     sides: ClassVar[Mapping[str, str]] = {}  # the fields that may have a tokenizer of their own
+    evaluation_cost: ClassVar[float] = 1 / 3  # of an example, where training on it costs 1
 
     def fields(self, source: Source) -> Fields:
         """What the task reads from each record of the source."""

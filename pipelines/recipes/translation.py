@@ -32,6 +32,7 @@ class TranslationOptions(TaskOptions):
 
     answers: ClassVar = (TARGET,)
     sides: ClassVar = {"source": SOURCE, "target": TARGET}
+    evaluation_cost: ClassVar = 4  # with the beam search
 
     def fields(self, source: Source) -> Fields:
         if isinstance(source.text, tuple):

@@ -10,14 +10,15 @@ from contextlib import suppress
 
 import psutil
 
-from tests.support import write_lines
-
 SAMESTEP = [sys.executable, "-m", "orchestrator"]
 PATIENCE = 900
 
 
 def write_job(job, folder):
-    return str(write_lines(folder / f"{job['name']}.yaml", [json.dumps(job)]))
+    path = folder / f"{job['name']}.yaml"
+    folder.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(job))
+    return str(path)
 
 
 def wait_until(condition):
@@ -30,11 +31,11 @@ def wait_until(condition):
 class Command:
     """Its descendants inherit a variable, so they can be found after it has died."""
 
-    def __init__(self, arguments, folder, **variables):
-        self._mark = uuid.uuid4().hex
-        self._out, self._err = folder / f"{self._mark}.out", folder / f"{self._mark}.err"
+    def __init__(self, arguments, folder, logs=None, **variables):
+        self._mark = f"TEST_COMMAND_{uuid.uuid4().hex}"
+        self._out, self._err = ((logs or folder) / f"{self._mark}.{end}" for end in ("out", "err"))
         # Ray's process titles would overwrite the environment that /proc shows.
-        env = os.environ | variables | {"TEST_COMMAND": self._mark, "SPT_NOENV": "1"}
+        env = os.environ | variables | {self._mark: "1", "SPT_NOENV": "1"}
         with self._out.open("w") as out, self._err.open("w") as err:
             self.process = subprocess.Popen(arguments, cwd=folder, env=env, stdout=out, stderr=err)
 
@@ -48,17 +49,21 @@ class Command:
         self.process.wait()
 
     @property
+    def stdout(self):
+        return self._out.read_text()
+
+    @property
     def stderr(self):
         return self._err.read_text()
 
     def family(self):
         everyone = psutil.process_iter(["environ"], ad_value=None)
-        return [p for p in everyone if (p.info["environ"] or {}).get("TEST_COMMAND") == self._mark]
+        return [p for p in everyone if self._mark in (p.info["environ"] or {})]
 
     def wait_for(self, condition):
         wait_until(lambda: condition() or self.process.poll() is not None)
         assert self.process.poll() is None, self.stderr
 
     def finish(self, code=0):
-        assert self.process.wait(PATIENCE) == code, self._out.read_text() + self.stderr
-        return self._out.read_text()
+        assert self.process.wait(PATIENCE) == code, self.stdout + self.stderr
+        return self.stdout

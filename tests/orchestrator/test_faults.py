@@ -233,6 +233,16 @@ def test_running_out_of_memory_names_the_micro_batch(job):
         (OSError("AWS Error NETWORK_CONNECTION during GetObject operation"), True),
         (RuntimeError("CUDA error: device-side assert triggered"), False),
         (RuntimeError("Distributed package doesn't have NCCL built in"), False),
+        (
+            RuntimeError("CUDA error: no kernel image is available for execution on the device"),
+            False,
+        ),
+        (RuntimeError("CUDA error: CUDA driver version is insufficient for CUDA runtime"), False),
+        (
+            RuntimeError("CUDA error: the provided PTX was compiled with an unsupported toolchain"),
+            False,
+        ),
+        (RuntimeError("ProcessGroupNCCL is only supported with GPUs, no GPUs found!"), False),
         (FileNotFoundError("a file that the user's task opens"), False),
         (RuntimeError("mat1 and mat2 shapes cannot be multiplied"), False),
         (ray.exceptions.RayTaskError("f", "", KeyError("text")), False),
@@ -246,15 +256,15 @@ def test_only_what_may_pass_is_retried(error, is_retried):
 
 
 def test_retries_are_counted_from_the_last_new_checkpoint(calm, job, monkeypatch, capsys):
-    take_step, failing = Learner.step, [3, 3, 7, 7, 11, 11, 11]
+    take_step, failing = Learner.queue, [3, 3, 7, 7, 11, 11, 11]
 
-    def step(learner, batch):
+    def step(learner, batch, *others):
         if failing and failing[0] == batch.step:
             failing.pop(0)
             raise Fault("It broke")
-        return take_step(learner, batch)
+        return take_step(learner, batch, *others)
 
-    monkeypatch.setattr(Learner, "step", step)
+    monkeypatch.setattr(Learner, "queue", step)
     with pytest.raises(JobError, match=r"It broke\. That was try 3 .* cluster\.retries is 2"):
         orchestrator.run(job, ["cluster.retries=2"])
     assert capsys.readouterr().err.count("It broke. Retry 2 of 2.") == 3

@@ -85,6 +85,34 @@ def test_a_gpu_s_attention_is_that_of_the_definition(kind, dtype, tolerance):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("width", [16, 32, 64, 128])
+@pytest.mark.parametrize(
+    ("causal", "reach", "key_heads"),
+    [(False, None, 4), (False, 4, 4), (True, None, 2), (True, 70, 1)],
+)
+def test_tiled_attention_and_its_gradients_are_those_of_the_definition(
+    width, causal, reach, key_heads
+):
+    from orchestrator.models.tiled_attention import tiled_attention
+
+    offsets = torch.tensor([0, *np.cumsum(LENGTHS)], dtype=torch.int32)
+    bounds = offsets.unfold(0, 2, 1).repeat_interleave(torch.tensor(LENGTHS), 0).cuda()
+    torch.manual_seed(0)
+    joint = torch.randn(sum(LENGTHS), 4 + 2 * key_heads, width).bfloat16().requires_grad_()
+    heads, scale = [4, key_heads, key_heads], width**-0.5
+
+    back = reach or sum(LENGTHS)
+    ours, _ = tiled_attention(
+        *joint.cuda().split(heads, 1), bounds, back, 0 if causal else back, scale
+    )
+    q, k, v = joint.split(heads, 1)
+    weights = weights_of(q, k, offsets, offsets, causal, scale, reach, reach)
+    results = ours.float().cpu(), torch.einsum("hqk,khd->qhd", weights, for_each_head(v, q))
+    outcomes = [(one, torch.autograd.grad(one.sin().sum(), joint)) for one in results]
+    torch.testing.assert_close(*outcomes, rtol=0.04, atol=0.04)
+
+
+@pytest.mark.gpu
 def test_flash_attention_drops_out():
     ones = torch.ones(1, 4, 4096, 16, dtype=torch.bfloat16, device="cuda")
     alone = Packing(np.ones(4096, int), torch.arange(4097, dtype=torch.int32, device="cuda"), 1)

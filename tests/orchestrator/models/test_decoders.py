@@ -134,6 +134,22 @@ def test_the_chunked_loss_has_the_gradients_of_torch_s_own(smoothing):
     )
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("smoothing", [0, 0.2])
+@pytest.mark.parametrize(("bf16", "tolerance"), [(False, 1e-5), (True, 0.02)])
+def test_a_gpu_s_padded_vocabulary_changes_no_gradient(smoothing, bf16, tolerance, monkeypatch):
+    monkeypatch.setattr(chunked_loss, "GPU_CHUNK_LOGITS", 64 * 40)
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape).cuda().requires_grad_() for shape in ((100, 8), (30, 8), (30,))]
+    labels = torch.randint(30, (100,)).cuda()
+    with torch.autocast("cuda", torch.bfloat16, enabled=bf16):
+        ours = chunked_loss.chunked_cross_entropy(*inputs, labels, smoothing)
+    theirs = cross_entropy(linear(*inputs), labels, reduction="sum", label_smoothing=smoothing)
+    results = [(one, *torch.autograd.grad(2 * one, inputs)) for one in (ours, theirs)]
+    for one, exact in zip(*results, strict=True):
+        assert (one - exact).norm() < tolerance * exact.norm()
+
+
 def test_the_chunked_loss_is_exact_where_the_answer_s_probability_underflows():
     logits = torch.tensor([[0.0, 300.0, -500.0]])
     loss = chunked_loss.chunked_cross_entropy(logits, torch.eye(3), None, torch.tensor([2]))

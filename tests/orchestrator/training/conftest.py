@@ -1,24 +1,12 @@
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
-
 import pytest
 
-from tests.orchestrator.training.learning import as_rank, join_ranks
+from tests.orchestrator.training.learning import process_group
 
 
 @pytest.fixture(scope="session")
 def on_three_ranks(tmp_path_factory):
-    """Calls `function(*arguments, ranks)` in three processes that gloo joins. Gives each result."""
-    store, spawn = tmp_path_factory.mktemp("gloo") / "store", get_context("spawn")
-    pools = [ProcessPoolExecutor(1, spawn, join_ranks, (rank, store)) for rank in range(3)]
-
-    def call(function, *arguments):
-        calls = [pool.submit(as_rank, function, *arguments) for pool in pools]
-        return [call.result() for call in calls]
-
-    yield call
-    for pool in pools:
-        pool.shutdown()
+    with process_group(3, tmp_path_factory.mktemp("gloo")) as call:
+        yield call
 
 
 @pytest.fixture

@@ -2,8 +2,11 @@
 
 import math
 import os
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
+from multiprocessing import get_context
 
 import pytest
 import torch
@@ -51,13 +54,31 @@ def assert_agree(one, other, tolerance=1e-5):
     assert ours == pytest.approx(theirs, abs=tolerance)
 
 
-def join_ranks(rank, store):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+@contextmanager
+def process_group(size, folder, backend="gloo", on_gpu=False):
+    """Gives a call of `function(*arguments, ranks)` in each rank, which returns their results."""
+    spawn = get_context("spawn")
+    pools = [
+        ProcessPoolExecutor(1, spawn, _join, (rank, size, folder / "store", backend))
+        for rank in range(size)
+    ]
+
+    def call(function, *arguments):
+        calls = [pool.submit(_as_rank, on_gpu, function, *arguments) for pool in pools]
+        return [call.result() for call in calls]
+
+    yield call
+    for pool in pools:
+        pool.shutdown()
+
+
+def _join(rank, size, store, backend):
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     torch.set_num_threads(1)
     torch.distributed.init_process_group(
-        "gloo", f"file://{store}", timedelta(minutes=2), rank=rank, world_size=3
+        backend, f"file://{store}", timedelta(minutes=2), rank=rank, world_size=size
     )
 
 
-def as_rank(function, *arguments):
-    return function(*arguments, replace(Ranks.current(), device=CPU.device))
+def _as_rank(on_gpu, function, *arguments):
+    return function(*arguments, Ranks.current(on_gpu))

@@ -85,7 +85,9 @@ def relay(job, sharding, folder, first, stop, ranks):
             stop - 1, {name: crc for part in parts for name, crc in part.items()}, {}
         )
     with learner.sharding.whole() as model:
-        return {name: weights.detach().numpy().copy() for name, weights in model.named_parameters()}
+        return {
+            name: weights.numpy(force=True).copy() for name, weights in model.named_parameters()
+        }
 
 
 def test_a_checkpoint_loads_under_any_number_of_ranks_and_either_sharding(
