@@ -1,6 +1,7 @@
 """Running one check: some of pytest's tests, which may report figures."""
 
 import json
+import os
 import resource
 import signal
 import subprocess
@@ -59,11 +60,15 @@ def run_check(check, data, scratch, on_gpu):
     figures = folder / "figures.json"
     variables = {"CHECK_DATA": str(data.absolute()), "CHECK_FIGURES": str(figures)}
     variables |= {"PYTHONFAULTHANDLER": "1", "PYTHONUNBUFFERED": "1"}
+    variables |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}  # A machine's own are slow to import.
+    paths = [str(ROOT), os.environ.get("PYTHONPATH")]  # Samestep need not be installed.
+    variables |= {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     if on_gpu:
         variables |= {"OMP_NUM_THREADS": "2", "TORCHINDUCTOR_COMPILE_THREADS": "4"}
         variables |= _bytecode_cache(scratch)
     pytest = [sys.executable, "-m", "pytest", "-q", "-s", "--tb=short", "-p", "no:faulthandler"]
-    pytest += ["-p", "no:cacheprovider", "-W", "ignore", f"--basetemp={folder / 'tests'}"]
+    pytest += ["-p", "xdist.plugin", "-p", "no:cacheprovider", f"--basetemp={folder / 'tests'}"]
+    pytest += ["--disable-warnings"]
 
     started = time.monotonic()
     with Command([*pytest, *check.tests], ROOT, logs=folder, **variables) as command:
