@@ -168,12 +168,21 @@ def test_by_default_only_a_long_run_on_a_gpu_is_compiled(job, device, bf16, sett
     assert compiles(learner.schedule, learner.model, torch.device(device), bf16, work) is expected
 
 
+def without_search(outcome):
+    """A barely trained model's logits nearly tie, so in bf16 its search takes other words."""
+    steps, metrics = outcome
+    return steps, {k: v for k, v in metrics.items() if k not in ("valid/bleu", "valid/chrf")}
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("architecture", ["roberta", "modernbert", "llama", "mbart", "lstm"])
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 0.03)])
 def test_a_gpu_agrees_with_the_cpu(jobs, architecture, precision, tolerance):
     on_gpu = train(jobs[architecture], f"train.precision={precision}", ranks=GPU)
-    assert_agree(on_gpu, train(jobs[architecture]), tolerance)
+    on_cpu = train(jobs[architecture])
+    if precision == "bf16":
+        on_gpu, on_cpu = without_search(on_gpu), without_search(on_cpu)
+    assert_agree(on_gpu, on_cpu, tolerance)
 
 
 @pytest.mark.gpu
@@ -181,7 +190,7 @@ def test_a_gpu_agrees_with_the_cpu(jobs, architecture, precision, tolerance):
 def test_a_compiled_gpu_step_agrees_with_the_cpu(jobs, architecture):
     torch.compiler.reset()
     compiled = train(jobs[architecture], "train.precision=bf16", "train.compile=true", ranks=GPU)
-    assert_agree(compiled, train(jobs[architecture]), 0.03)
+    assert_agree(without_search(compiled), without_search(train(jobs[architecture])), 0.03)
 
 
 @pytest.mark.gpu
