@@ -30,7 +30,8 @@ test-slow: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.against_trainer $(DATA) $(CASES)
 
-# With PYTHON's own packages, since a GPU's machine has a torch that suits it.
+# This creates no .venv, since a GPU's machine often has a torch that suits it already.
+gpu: PYTHON = $(or $(wildcard $(BIN)/python),python3)
 gpu:
 	$(PYTHON) -m tests.gpu --data $(DATA) --results $(RESULTS) $(CHECKS)
 

@@ -12,7 +12,7 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 
 from orchestrator.inputs import evaluation_feed, validation_sets
-from orchestrator.job_file import describe, given_place
+from orchestrator.job_file import describe, given_place, source_keys
 from orchestrator.results import say_malformed, say_signatures
 from orchestrator.run_folder import RunFolder
 from orchestrator.spec import Job, Model
@@ -22,7 +22,6 @@ from orchestrator.terminal import Terminal
 from orchestrator.tokenizer import open_tokenizer
 from orchestrator.training.evaluation import evaluate
 from orchestrator.training.ranks import Ranks
-from orchestrator.yaml_text import parse_yaml
 from pipelines.cache import Corpus, build
 from pipelines.dataset import Dataset
 from pipelines.errors import InputError
@@ -95,9 +94,9 @@ def _open_run(
 
 def _source(name: str, given: str, job: Job) -> Source:
     """`given` is a source's mapping, or a path. One that the job names is read as the job did."""
-    is_mapping = given.startswith("{") and not Path(given).exists()
+    plain = source_keys(given, name)
+    is_mapping = plain != {"path": given}
     try:
-        plain = parse_yaml(given, name) if is_mapping else {"path": given}
         source: Source = TypeAdapter(AnySource).validate_python(plain)
     except ValidationError as error:
         raise InputError(describe(name, error)) from None

@@ -81,6 +81,13 @@ def validated(tree: dict[str, Any], origin: str) -> Job:
         raise InputError(describe(origin, error)) from None
 
 
+def source_keys(given: str, name: str) -> dict[str, Any]:
+    """From the command line's argument `name`, which is a source's mapping or else a path."""
+    if given.startswith("{") and not Path(given).exists():
+        return parse_yaml(given, name)
+    return {"path": given}
+
+
 def given_place(text: str) -> Place:
     """From the command line."""
     try:

@@ -50,14 +50,13 @@ class Plan:
         if warmup is None:
             warmup = default_warmup(first_steps, fresh=not job.model.pretrained)
         length = {"steps": steps, "epochs": None, "warmup_steps": warmup}
-        if train.profile and train.profile[0] > steps:
-            raise InputError(f"train.profile: the run ends at step {steps}. Choose earlier steps.")
+        _require_profiled_steps(job, steps)
         sample = train.evaluate_examples
         if sample is None and folder.has_results:
             sample = folder.settings()["train.evaluate_examples"]
         elif sample is None:
             valid = [corpora[split].tally for split in job.data.validation]
-            sample = evaluation_sample(job, steps, order.step_tokens, valid)
+            sample = evaluation_sample(job, order.step_tokens, valid)
         train = train.model_copy(update=length | {"evaluate_examples": sample})
         job = job.model_copy(update={"train": train})
         return cls(inputs.task.resolved(job), corpora, order, first_steps)
@@ -88,9 +87,16 @@ class Plan:
         }
 
 
+def _require_profiled_steps(job: Job, steps: int) -> None:
+    if job.train.profile and job.train.profile[0] > steps:
+        raise InputError(f"train.profile: the run ends at step {steps}. Choose earlier steps.")
+
+
 def with_defaults(inputs: Inputs) -> Job:
     """The job with the defaults that depend on its task and model written out."""
     job, task = inputs.job, inputs.task
+    if job.train.steps is not None:
+        _require_profiled_steps(job, job.train.steps)
     size, unit = job.step_size
     data = {"overflow": task.overflow, "cache": job.cache}
     train = {"lr": job.train.lr or task.default_lr, "keep_best": watched_metric(task)}

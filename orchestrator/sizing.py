@@ -1,5 +1,6 @@
 """Whether a job's sizes suit each other: its batch its workers, and its evaluations its steps."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -25,14 +26,12 @@ def held_out_share(corpus_tokens: float, step_tokens: float, evaluation_cost: fl
     return min(0.05, min(tokens, _MOST_EVALUATED_TOKENS) / corpus_tokens)
 
 
-def evaluation_sample(
-    job: Job, steps: int, step_tokens: float, valid: Sequence[Tally]
-) -> int | Literal["all"]:
+def evaluation_sample(job: Job, step_tokens: float, valid: Sequence[Tally]) -> int | Literal["all"]:
     """The default of `train.evaluate_examples`. A shorter interval's cost is the user's choice."""
     interval = max(job.train.evaluate_every, USUAL_INTERVAL)
     affordable = affordable_tokens(step_tokens, interval, job.task.evaluation_cost)
     total = Tally.total(valid)
-    if steps <= job.train.evaluate_every or total.tokens <= 2 * affordable:
+    if total.tokens <= 2 * affordable:
         return "all"
     tokens_of_each_set = min(affordable, _MOST_EVALUATED_TOKENS) / len(valid)
     examples = round(tokens_of_each_set / _mean_length(total))
@@ -43,7 +42,7 @@ def underfed(order: Order, workers: int, on_gpus: bool) -> str | None:
     """What to say if a step is too small to keep the workers busy."""
     examples = order.step_tokens / _mean_length(order.corpus.tally)
     unit = order.streams[0].unit
-    busy = max(1, round(examples))
+    busy = max(1, int(round(examples, 2)))
     each = order.step_tokens / workers
     least = _LEAST_GPU_TOKENS if on_gpus else 0
     if busy < workers:
@@ -54,8 +53,9 @@ def underfed(order: Order, workers: int, on_gpus: bool) -> str | None:
         return None
     factor = max(workers / examples, least / each)
     fewer = ", or lower cluster.workers" if workers > 1 else ""
-    enough = 1 << (round(order.size * factor) - 1).bit_length()
-    return f"{problem}. For speed, start a run with batch.{unit}={enough} or more{fewer}."
+    enough = 1 << (math.ceil(round(order.size * factor, 2)) - 1).bit_length()
+    larger = f"start a run under another name with batch.{unit}={enough} or more"
+    return f"{problem}. For speed, {larger}{fewer}."
 
 
 def _mean_length(tally: Tally) -> float:

@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from orchestrator import SCHEMA
-from orchestrator.job_file import describe
+from orchestrator.job_file import describe, source_keys
 from orchestrator.sizing import USUAL_INTERVAL, held_out_share
 from orchestrator.starter_sizes import SIZES, TRANSLATION_SIZES, CorpusSize, Size, choose_size
 from orchestrator.tasks import task_types
@@ -85,7 +85,7 @@ def write_starter(task: str, data: Sequence[str], to: Path | None, size: str | N
         raise InputError(f"--size: {task} starts from a pretrained model. Remove the option.")
     if len(data) > 1 + (task == "translation"):
         raise InputError("DATA: give one file, folder or quoted glob; for translation, up to two.")
-    given = dict(zip(("source", "target") if data[1:] else ("path",), data, strict=True))
+    given = {"source": data[0], "target": data[1]} if data[1:] else source_keys(data[0], "DATA")
     try:
         source = TypeAdapter(Source).validate_python(given)
     except ValidationError as error:
@@ -108,7 +108,7 @@ def write_starter(task: str, data: Sequence[str], to: Path | None, size: str | N
         options=_TASK[task].format(
             labels=_yaml(labels), verbalizer=_yaml(dict(zip(labels, words, strict=True)))
         ),
-        source=_yaml(given.get("path", given)),
+        source=_yaml(given["path"] if given.keys() == {"path"} else given),
         interval=USUAL_INTERVAL,
         **sizes,
     )
@@ -119,6 +119,8 @@ def write_starter(task: str, data: Sequence[str], to: Path | None, size: str | N
             file.write(text)
     except FileExistsError:
         raise InputError(f"{path} exists already. Name another file with --to.") from None
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(f"--to: there is no folder {path.parent}. Create it first.") from None
     return path
 
 

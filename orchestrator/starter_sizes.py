@@ -69,7 +69,9 @@ class CorpusSize:
         text_bytes = sum(side_by_side(_text_bytes, dataset.files))
         chunks = list(dataset.glance())
         records = sum(map(len, chunks))
-        record_bytes = sum(chunk.cells.nbytes for chunk in chunks) / max(1, records)
+        if not records:
+            raise InputError(f"{dataset.name}: {dataset.files[0].path} holds no text.")
+        record_bytes = sum(chunk.cells.nbytes for chunk in chunks) / records
         return cls(max(1, text_bytes // _BYTES_PER_TOKEN), max(1, record_bytes / _BYTES_PER_TOKEN))
 
 

@@ -83,9 +83,12 @@ def train(
             evaluates = bool(valid) and schedule.evaluates_at(step)
             ends = stepper.wants_pause or step == assignment.until
             saves = ends or schedule.saves_at(step)
-            if saves or evaluates or profiler.turns_after(step):
-                stepper.finish()
-            profiler.after(step, ends)
+            saver.check()
+            if not (saves or evaluates or profiler.turns_after(step)):
+                continue
+
+            stepper.finish()
+            profiler.stop_after(step)
             if saves:  # before the evaluation, which may fail
                 saver.save(step, replace(best, awaits_evaluation=evaluates))
             if evaluates:
@@ -95,7 +98,7 @@ def train(
                     saver.save(step, best)
             if ends:
                 break
-            saver.check()
+            profiler.start_after(step)
     if finished := step == schedule.steps or best.exhausts(patience):
         _return_to_best(step, learner, best, checkpoints, link)
         if valid and (sampled or step == assignment.resume_from):

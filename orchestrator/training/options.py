@@ -2,14 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, Tag, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
 from pipelines.section import Section, bad_key
 
 _DECAY_SHARE = 0.3
 _MOST_PROFILED_STEPS = 100
+_A_WINDOW = f"give the first and the last of up to {_MOST_PROFILED_STEPS} steps, as in [20, 23]."
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Step = Annotated[int, Field(ge=1)]
@@ -17,7 +18,8 @@ Step = Annotated[int, Field(ge=1)]
 SampleSize = Annotated[
     Annotated[int, Field(ge=1, le=1 << 20), Tag("<count>")]
     | Annotated[Literal["all"], Tag("<all>")],
-    Discriminator(lambda given: "<all>" if str(given).isalpha() else "<count>"),
+    Discriminator(lambda given: "<all>" if given == "all" else "<count>"),
+    BeforeValidator(lambda given: given.lower() if isinstance(given, str) else given),
 ]
 
 
@@ -69,7 +71,8 @@ class Training(Section):
     patience: int | None = Field(None, ge=1)
     """Stop after this many evaluations in a row that are not the best."""
     profile: tuple[Step, Step] | None = None
-    """The first and the last step to [profile](training.md#profiling), as in `[20, 23]`."""
+    """The first and the last of up to 100 steps to [profile](training.md#profiling), as in
+    `[20, 23]`."""
 
     @model_validator(mode="after")
     def _has_one_length(self) -> Self:
@@ -79,13 +82,17 @@ class Training(Section):
             raise bad_key("decay_steps", "only the schedule wsd has them. Remove the key.")
         return self
 
+    @field_validator("profile", mode="before")
+    @classmethod
+    def _is_a_pair(cls, given: Any) -> Any:
+        if given is not None and not (isinstance(given, list | tuple) and len(given) == 2):
+            raise ValueError(_A_WINDOW)
+        return given
+
     @model_validator(mode="after")
     def _profiles_a_few_steps(self) -> Self:
         if self.profile and not 0 <= self.profile[1] - self.profile[0] < _MOST_PROFILED_STEPS:
-            raise bad_key(
-                "profile",
-                f"give the first and last of up to {_MOST_PROFILED_STEPS} steps, as in [20, 23].",
-            )
+            raise bad_key("profile", _A_WINDOW)
         return self
 
 

@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 from orchestrator.terminal import aligned
 from orchestrator.training.ranks import Ranks
 from orchestrator.training.reports import Link
-from pipelines.places import Place
+from pipelines.places import Place, children
 from pipelines.storage import write_bytes
 
 _TABLE_ROWS, _NAME_LENGTH = 20, 72
@@ -24,14 +24,17 @@ class Profiler:
         self, window: tuple[int, int] | None, step: int, run: Place, ranks: Ranks, link: Link
     ) -> None:
         self._window = range(window[0], window[1] + 1) if window else range(0)
-        self._step = step
+        self._step = step  # after which the recording starts
         self._run = run
         self._ranks = ranks
         self._link = link
         self._recording: profile | None = None
 
     def __enter__(self) -> Self:
-        self.after(self._step, ends=False)
+        if self._ranks.leads and self._was_missed():
+            note = f"train.profile: the run is at step {self._step}. Choose later steps."
+            self._link.post({"step": self._step, "note": note})
+        self.start_after(self._step)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -39,19 +42,28 @@ class Profiler:
             self._recording.stop()
 
     def turns_after(self, step: int) -> bool:
-        """Whether recording starts or stops after that step, which must then be complete."""
+        """Whether the window starts or ends after that step."""
         return (step in self._window) != (step + 1 in self._window)
 
-    def after(self, step: int, ends: bool) -> None:
-        is_wanted = self._ranks.leads and step + 1 in self._window and not ends
-        if is_wanted and not self._recording:
+    def start_after(self, step: int) -> None:
+        """If the next step is in the window. No step may be running."""
+        if self._ranks.leads and step + 1 in self._window:
             self._step = step
             self._recording = profile(activities=self._activities(), acc_events=True)
             self._recording.start()
-        elif self._recording and not is_wanted:
-            recorded, self._recording = self._recording, None
+
+    def stop_after(self, step: int) -> None:
+        """Reports what has been recorded, if anything. No step may be running."""
+        if recorded := self._recording:
+            self._recording = None
             recorded.stop()
             self._report(recorded, range(self._step + 1, step + 1))
+
+    def _was_missed(self) -> bool:
+        if not self._window or self._window[-1] > self._step:
+            return False
+        ending = f"-{self._window[-1]}.json.gz"
+        return not any(trace.name.endswith(ending) for trace in children(self._run / "profile"))
 
     def _activities(self) -> list[ProfilerActivity]:
         if self._ranks.device.type == "cuda":

@@ -22,6 +22,7 @@ def order_of(job):
     [
         ({"tokens": 4096}, 16, False, "only about 2 of the 16 workers"),
         ({"examples": 3}, 16, True, "only about 3 of the 16 workers"),
+        ({"tokens": 3600}, 2, False, "only about 1 of the 2 workers"),
         ({"tokens": 4096}, 1, True, "about 4,096 tokens a step"),
         ({"examples": 16}, 16, True, "about 2,048 tokens a step"),
     ],
@@ -48,7 +49,7 @@ def test_a_validation_set_too_large_for_the_steps_is_sampled_until_the_end(large
     job = large_validation
     assert "sample/valid/loss" in orchestrator.run(job)["metrics"]
     assert RunFolder(folder_of(job)).settings()["train.evaluate_examples"] == 256
-    whole = orchestrator.run(job, [f"name={job['name']}-all", "train.evaluate_examples=all"])
+    whole = orchestrator.run(job, [f"name={job['name']}-all", "train.evaluate_examples=All"])
     assert "sample/valid/loss" not in whole["metrics"]
     assert whole["metrics"]["valid/loss"] == orchestrator.run(job)["metrics"]["valid/loss"]
 
@@ -98,6 +99,16 @@ def test_a_size_that_cannot_be_is_refused(samestep, files, reviews):
     )
     table = reviews / "train.csv"
     assert "pretrained model" in samestep("init", "classification", table, "--size", "base", code=2)
+
+
+def test_init_s_advice_can_be_followed_and_it_refuses_no_text(samestep, tmp_path):
+    table, job = write_lines(tmp_path / "a.csv", ["one two,1", "three,2"]), tmp_path / "job.yaml"
+    assert "columns: [...]" in samestep("init", "masked_lm", table, "--to", job, code=2)
+    source = f"{{path: {table}, columns: [text, score]}}"
+    assert "no folder" in samestep("init", "masked_lm", source, "--to", job / "a.yaml", code=2)
+    samestep("init", "masked_lm", source, "--to", job)
+    assert list(load_job(job).data.train[0].columns) == ["text", "score"]
+    assert "no text" in samestep("init", "masked_lm", write_lines(tmp_path / "b.txt", []), code=2)
 
 
 def test_a_gpu_s_worker_keeps_the_usual_heap_and_a_cpu_s_sees_no_gpu(monkeypatch):

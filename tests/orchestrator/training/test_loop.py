@@ -11,6 +11,8 @@ import torch
 import orchestrator
 from benchmarks.product import feed_of, inputs_of
 from orchestrator.curves import Curves
+from orchestrator.job import check_job
+from orchestrator.job_file import load_job
 from orchestrator.run_folder import RunFolder
 from orchestrator.tasks.masked_lm import MaskedLM
 from orchestrator.training import stepper
@@ -167,21 +169,32 @@ def test_a_commit_has_its_step_s_evaluation_whichever_ends_first(job, slower, mo
 
 def test_a_profile_is_in_the_log_the_run_and_mlflow_and_changes_nothing(job, output, capsys):
     orchestrator.run(calm := job | {"name": "unprofiled"})
-    summary = orchestrator.run(job, ["train.profile=[4, 6]"])
-    table = capsys.readouterr().err.partition("Steps 4 to 6")[2]
+    summary = orchestrator.run(job, ["train.profile=[2, 4]"])
+    table = capsys.readouterr().err.partition("Steps 2 to 4")[2]
     optimizer = "Optimizer.step#AdamW.step"
     assert "calls a step" in table and "aten::" in table
-    trace = gzip.decompress((folder_of(job) / "profile" / "steps-4-6.json.gz").read_bytes())
+    trace = gzip.decompress((folder_of(job) / "profile" / "steps-2-4.json.gz").read_bytes())
     assert [event.get("name") for event in json.loads(trace)["traceEvents"]].count(optimizer) == 3
     stored = mlflow_client(output).list_artifacts(summary["mlflow_run_id"], "profile")
-    assert {file.path for file in stored} == {f"profile/steps-4-6.{e}" for e in ("json.gz", "txt")}
+    assert {file.path for file in stored} == {f"profile/steps-2-4.{e}" for e in ("json.gz", "txt")}
     assert_same_weights(folder_of(job), folder_of(calm))
 
 
 @pytest.mark.parametrize("steps", ["[6, 4]", "[1, 500]", "[13, 14]", "[0, 1]", "7"])
 def test_steps_that_cannot_be_profiled_are_refused(job, steps):
     with pytest.raises(InputError, match=r"train\.profile"):
-        orchestrator.run(job, [f"train.profile={steps}"])
+        check_job(load_job(job, [f"train.profile={steps}"]))
+
+
+def test_a_profile_leaves_evaluation_out_and_says_when_its_steps_have_passed(job, capsys):
+    orchestrator.run(job, ["train.profile=[2, 4]", "train.evaluate_every=3"])
+    traces = sorted((folder_of(job) / "profile").iterdir())
+    assert [trace.name for trace in traces] == ["steps-2-3.json.gz", "steps-4-4.json.gz"]
+    assert not any(b"argmax" in gzip.decompress(trace.read_bytes()) for trace in traces)
+    orchestrator.run(job, ["train.profile=[2, 4]", "train.steps=13"])
+    assert "Choose later steps" not in capsys.readouterr().err
+    orchestrator.run(job, ["train.profile=[7, 8]", "train.steps=14"])
+    assert "the run is at step 13. Choose later steps" in capsys.readouterr().err
 
 
 def test_speeds_are_for_each_worker_and_leave_out_the_step_that_compiles():
