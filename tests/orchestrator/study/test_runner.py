@@ -28,8 +28,11 @@ def written(folder):
 
 
 @pytest.fixture(scope="module")
-def finished(make_study):
-    study = make_study("finished-study")
+def finished(make_study, tmp_path_factory):
+    """With an empty cache, whichever tests have run before."""
+    study = make_study("finished-study") | {
+        "data": {"cache": str(tmp_path_factory.mktemp("cache"))}
+    }
     return study, orchestrator.run(study)
 
 
