@@ -75,12 +75,10 @@ class _Fused(torch.autograd.Function):
             if of_features:
                 grad_features.append(product(grad_logits, weight.T))
             if of_weight:
-                grad_weight = _add_weight_gradient(grad_weight, grad_logits, inputs)
+                grad_weight = _add(grad_weight, weight_gradient(grad_logits, inputs)[:vocabulary])
             if of_bias:
                 grad_bias = _add(grad_bias, grad_logits.sum(0, dtype=torch.float32)[:vocabulary])
             del logits, grad_logits  # before the next chunk's are made
-        if grad_weight is not None:
-            grad_weight = grad_weight[:vocabulary]
         ctx.gradients = torch.cat(grad_features) if of_features else None, grad_weight, grad_bias
         return total
 
@@ -124,17 +122,6 @@ def _loss_and_gradient(
     if smoothing:
         gradient -= smoothing / vocabulary
     return (logsumexp - aimed).sum(), gradient
-
-
-def _add_weight_gradient(
-    total: torch.Tensor | None, grad_logits: torch.Tensor, inputs: torch.Tensor
-) -> torch.Tensor:
-    if inputs.is_cpu or inputs.dtype == torch.float32:
-        return _add(total, weight_gradient(grad_logits, inputs))
-    # A GPU's product can add its fp32 result as it goes, which spares two passes over the weight.
-    if total is None:
-        total = inputs.new_zeros((grad_logits.shape[1], inputs.shape[1]), dtype=torch.float32)
-    return torch.addmm(total, grad_logits.T, inputs, out_dtype=torch.float32, out=total)
 
 
 def _add(total: torch.Tensor | None, part: torch.Tensor) -> torch.Tensor:
