@@ -5,19 +5,17 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from orchestrator.job_tokenizer import TokenizerWish, tokenizer_of
 from orchestrator.mending import mending_the_cache
-from orchestrator.spec import Job, readable
+from orchestrator.spec import Job
 from orchestrator.tasks import Task, find_task
 from orchestrator.terminal import Terminal
 from orchestrator.tokenizer import require_exportable
 from orchestrator.training.evaluation import SAMPLE
-from orchestrator.user_task import code_digest
 from pipelines.cache import Corpus, Mapper, prepare, require_examples
 from pipelines.dataset import Dataset, Share
 from pipelines.draws import Draws, mix
@@ -27,7 +25,7 @@ from pipelines.order import Order
 from pipelines.places import Place
 from pipelines.recipes import Examples, Recipe
 from pipelines.sources.source import Source
-from pipelines.storage import content_digest, digest, write_text
+from pipelines.storage import write_text
 from pipelines.tally import Tally
 from pipelines.tokenizer_training import SAMPLE_BYTES
 
@@ -139,20 +137,6 @@ class Inputs:
     def corpora(self, mapper: Mapper, terminal: Terminal) -> dict[str, Corpus]:
         return {split: self.corpus(split, mapper, terminal) for split in self.datasets}
 
-    def digests(self, corpora: dict[str, Corpus]) -> dict[str, str]:
-        """For each key that names an input, a digest of what it holds."""
-        valid = {split: corpus.digest for split, corpus in corpora.items() if split != "train"}
-        digests = {"data.train": corpora["train"].digest, "data.valid": digest(valid)}
-        if (data := self.job.data).weights or data.rotate:
-            shares = [round(weight / sum(data.weights), 12) for weight in data.weights]
-            digests["mixture"] = digest(shares, [one.blocks for one in corpora["train"].sources])
-        digests["tokenizer"] = digest(self.task.tokenizer.get_vocab())
-        if pretrained := self.job.model.pretrained:
-            digests["model.pretrained"] = _model_digest(pretrained)
-        if ":" in self.job.task.type:
-            digests["task.file"] = code_digest(self.task)
-        return digests
-
 
 def validation_sets(job: Job, columns: Mapping[str, str]) -> dict[str, Dataset]:
     """`columns` are those of the training data."""
@@ -210,10 +194,3 @@ def _tally(data: Dataset, recipe: Recipe) -> Tally:
         tally.add(recipe.trial(records))
     require_examples(data, tally)
     return tally
-
-
-def _model_digest(location: str) -> str:
-    if not (path := Path(readable(location, "model.pretrained"))).is_absolute():
-        return location
-    files = (file for kind in ("config.json", "*.safetensors", "*.bin") for file in path.glob(kind))
-    return digest(sorted(map(content_digest, files)))

@@ -6,9 +6,11 @@ from orchestrator import branches, ray_job
 from orchestrator.cluster import Cluster
 from orchestrator.connection import Connection
 from orchestrator.folder_lock import Confirm
+from orchestrator.input_digests import input_digests
 from orchestrator.inputs import Inputs, evaluation_feeds, few_examples
 from orchestrator.mending import mending_the_cache
 from orchestrator.model_files import write_model_files
+from orchestrator.model_trial import try_model
 from orchestrator.plan import Plan, with_defaults
 from orchestrator.recovery import train_to_the_end
 from orchestrator.results import say_malformed
@@ -80,7 +82,11 @@ class Run:
         self._inputs, self._cluster, self._confirm = inputs, cluster, confirm
         self._terminal, self._folder = terminal, (folder := RunFolder(inputs.job.folder))
         self._plan = plan = Plan.of(inputs, inputs.corpora(cluster.map, terminal), terminal)
-        job, earlier, digests = plan.task.job, folder.record(), inputs.digests(plan.corpora)
+        job, earlier, digests = (
+            plan.task.job,
+            folder.record(),
+            input_digests(plan.task, plan.corpora),
+        )
         folder.refuse_changes(job, digests)
         if job.branch and not folder.has_results:
             branches.require_fit(job, branches.parent_of(job.branch), digests)
@@ -171,4 +177,6 @@ def _checked(inputs: Inputs, terminal: Terminal) -> dict[str, Any]:
     folder.refuse_changes(job)
     if job.branch and not folder.has_results:
         branches.require_fit(job, branches.parent_of(job.branch), {})
-    return inputs.glance(terminal)
+    statistics = inputs.glance(terminal)
+    try_model(inputs.task)
+    return statistics

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import tokenizers
 
+from orchestrator.pretrained import model_files, tokenizer_files
 from orchestrator.run_folder import RunFolder
-from orchestrator.spec import Job, TwoTokenizers, flatten
+from orchestrator.spec import Job, Model, TwoTokenizers, flatten
 from orchestrator.tokenizer import (
     StockTokenizer,
     TokenizerPair,
@@ -64,7 +65,7 @@ def tokenizer_of(
 
     def one(spec: str | TrainedTokenizer, key: str, field: str | None = None) -> StockTokenizer:
         if isinstance(spec, str):
-            return open_tokenizer(spec, key)
+            return open_tokenizer(str(tokenizer_files(job, key, spec)), key)
         if job.task.sides and spec.lowercase is None:  # A translation needs its case and accents.
             spec = spec.model_copy(update={"lowercase": False})
         wish = TokenizerWish(key, spec, data, field)
@@ -82,21 +83,21 @@ def tokenizer_of(
     elif job.tokenizer:
         tokenizer = one(job.tokenizer, "tokenizer")
     else:
-        tokenizer = one(str(job.model.pretrained), "model.pretrained")
+        tokenizer = open_tokenizer(str(model_files(job.model)), "model.pretrained")
     if isinstance(tokenizer, TokenizerPair) and not job.task.sides:
         raise InputError(f"tokenizer: there is one for each side, but {job.task.type} takes one.")
     if job.tokenizer and job.model.pretrained:
-        _require_same_ids(tokenizer, job.model.pretrained)
+        _require_same_ids(tokenizer, job.model)
     return tokenizer, trained
 
 
-def _require_same_ids(tokenizer: StockTokenizer, pretrained: str) -> None:
+def _require_same_ids(tokenizer: StockTokenizer, model: Model) -> None:
     try:
-        own = TokenizerPair.of(open_tokenizer(pretrained)).get_vocab()
+        own = TokenizerPair.of(open_tokenizer(str(model_files(model)))).get_vocab()
     except InputError:
         return  # It has none, which is a good reason to name one.
     if not TokenizerPair.of(tokenizer).get_vocab().items() <= own.items():
         raise InputError(
-            f"tokenizer: its ids are not those that {pretrained} was trained with. "
+            f"tokenizer: its ids are not those that {model.pretrained} was trained with. "
             "Remove the key, to use the model's own."
         )

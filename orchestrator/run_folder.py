@@ -35,7 +35,11 @@ _OTHER_LOCATIONS = ("tokenizer.source", "tokenizer.target", "branch.run")
 # A job may leave these open until its data has been counted.
 _COUNTED = ("train.steps", "train.epochs", "train.warmup_steps", "train.evaluate_examples")
 # What a run had whose job.yaml lacks the key.
-_BEFORE_THEY_WERE_WRITTEN = {"train.evaluate_examples": "all"}
+_BEFORE_THEY_WERE_WRITTEN = {
+    "train.evaluate_examples": "all",
+    "train.aux_loss": True,
+    "data.split_by": "normalized",
+}
 
 
 @dataclass(frozen=True)

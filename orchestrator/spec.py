@@ -128,6 +128,9 @@ class Data(Section):
     """For a longer record. By default `split`; with labels, `keep_start`; in translation, `skip`.
     Every task has `keep_start`, all but translation `keep_end`, and the encoders' tasks
     [`cyclic`](classification.md#texts-and-pairs)."""
+    split_by: Literal["normalized", "exact"] = "normalized"
+    """Which records count as copies, and so fall on the same side when `data.valid` is a share.
+    `normalized` ignores letter case and spacing."""
     rotate: bool = False
     """Whether the sources of `data.train` [take turns](data.md#rotation), one an epoch."""
     cache: Folder | None = None
@@ -183,6 +186,9 @@ class Model(Section):
     pretrained: Location | None = None
     """Or a hub name, a model's folder, a finished run's folder, or an earlier
     [stage](studies.md)."""
+    revision: str | None = Field(None, min_length=1)
+    """A commit, branch or tag of the hub model in `model.pretrained`. Default: its newest commit. A
+    run pins the commit that it starts from."""
     config: dict[str, Any] = Field(default_factory=dict)
     """Keys of its `transformers` config. Vocabulary size and special ids come from the tokenizer. A
     pretrained model keeps its shapes."""
@@ -250,6 +256,8 @@ class Tracking(Section):
     register_as: str | None = Field(None, alias="register", pattern=r"^\w[\w .-]{0,199}$")
     """A name in MLflow's [model registry](mlflow.md#models), of which the exported model becomes a
     version."""
+    log_model: bool = True
+    """Whether MLflow gets a copy of the exported model. The run's folder always has it."""
 
     @field_validator("uri")
     @classmethod

@@ -10,7 +10,8 @@ import transformers
 
 from orchestrator.models.driver import checkpoint_activations
 from orchestrator.models.encoders import first_position, token_types
-from orchestrator.spec import Job, readable
+from orchestrator.pretrained import model_files, model_weights
+from orchestrator.spec import Job, Model
 from orchestrator.tokenizer import StockTokenizer, TokenizerPair, save_tokenizer
 from pipelines.errors import InputError, one_line, suggest
 from pipelines.tokenization import Tokenizer
@@ -33,7 +34,7 @@ _SHORTHANDS = {
 class Blueprint:
     auto_class: str  # such as AutoModelForMaskedLM
     config: Any
-    pretrained: str | None
+    spec: Model
     positions: int | None  # the longest example that the model can take
     trained_labels: tuple[str, ...]  # of the pretrained model's head, if that is a classifier
 
@@ -41,7 +42,7 @@ class Blueprint:
     def of(cls, auto_class: str, job: Job, tokenizer: Tokenizer, **from_task: Any) -> Self:
         spec, auto = job.model, getattr(transformers, auto_class)
         base = (
-            _load_config(readable(spec.pretrained, "model.pretrained"))
+            _load_config(str(model_files(spec)))
             if spec.pretrained
             else _default_config(str(spec.architecture))
         )
@@ -79,12 +80,16 @@ class Blueprint:
                 f"positions. Lower it{other_fix}."
             )
         _check_sharding(job, config, outline)
-        return cls(auto_class, config, spec.pretrained, positions, labels)
+        return cls(auto_class, config, spec, positions, labels)
 
     @property
-    def source(self) -> str:
-        """The pretrained model's hub name, or its folder on this machine."""
-        return readable(self.pretrained or "", "model.pretrained")
+    def pretrained(self) -> str | None:
+        return self.spec.pretrained
+
+    @property
+    def weights(self) -> Path | None:
+        """The folder of the first weights. None if they are fresh, or a checkpoint has them."""
+        return model_weights(self.spec) if self.pretrained else None
 
     @property
     def default_lr(self) -> float:
@@ -99,11 +104,11 @@ class Blueprint:
         options = {"dtype": torch.float32, "trust_remote_code": False}
         # A model writes its choice of attention into its config.
         config = type(self.config).from_dict(self.config.to_dict())
-        if not self.pretrained:
+        if not (weights := self.weights):
             return auto.from_config(config, **options), []
         try:
             stock, loading = auto.from_pretrained(
-                self.source,
+                weights,
                 config=config,
                 output_loading_info=True,
                 ignore_mismatched_sizes=bool(self.trained_labels),  # a head for other labels

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator import branches
+from orchestrator.input_digests import input_digests
 from orchestrator.inputs import Inputs, training_order
 from orchestrator.job import require_buckets
 from orchestrator.job_file import validated
@@ -98,7 +99,7 @@ def rehearsed_plans(
                 fresh = training_order(job, corpora["train"])
                 order, _ = fresh.going_on(trunk.order.bookmark(), job.branch.step)
             plans[run.member.name] = plan = Plan.of(inputs, corpora, own, order)
-            digests = inputs.digests(corpora) if run.is_as_it_will_be else None
+            digests = input_digests(plan.task, corpora) if run.is_as_it_will_be else None
             RunFolder(job.folder).refuse_changes(plan.task.job, digests)
         yield run, plan
 

@@ -74,8 +74,8 @@ class Prompt(Labelling):
             save_file({"soft": model.soft.detach()}, folder / SOFT_TOKENS)
 
     def _stored_soft_tokens(self) -> Path | None:
-        path = Path(self.blueprint.source, SOFT_TOKENS)
-        return path if path.is_absolute() and path.exists() else None
+        folder = self.blueprint.weights
+        return folder / SOFT_TOKENS if folder and (folder / SOFT_TOKENS).exists() else None
 
 
 def _word_ids(verbalizer: Mapping[str, Sequence[str]], tokenizer: Tokenizer) -> list[list[int]]:

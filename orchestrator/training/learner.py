@@ -16,6 +16,7 @@ from orchestrator.training import state
 from orchestrator.training.checkpoints import Checkpoints, Rows
 from orchestrator.training.clock import Moment
 from orchestrator.training.compiling import compile_model, compiles
+from orchestrator.training.divergence import require_finite
 from orchestrator.training.flops import FlopCounter
 from orchestrator.training.micro_batching import MicroBatchSize, tokens_that_fit
 from orchestrator.training.optimizers import Optimizer
@@ -24,7 +25,6 @@ from orchestrator.training.precision import trains_in_bf16
 from orchestrator.training.ranks import Ranks
 from orchestrator.training.sharding import Replicated, Sharded
 from pipelines.draws import mix
-from pipelines.errors import JobError
 from pipelines.feed import Batch, checksum
 
 
@@ -179,14 +179,3 @@ class Learner:
             bf16=self.bf16,
             is_compiled=self.is_compiled,
         )
-
-
-def require_finite(
-    step: int, values: dict[str, float], outcome: str = "stopped without saving it"
-) -> None:
-    for name, value in values.items():
-        if not math.isfinite(value):
-            raise JobError(
-                f"Step {step}: the {name} is {value}, so the run {outcome}. "
-                "Try a lower train.lr or more train.warmup_steps."
-            )

@@ -11,8 +11,9 @@ from orchestrator.run_folder import MODEL_MARKER, RunFolder
 from orchestrator.tasks import Task
 from orchestrator.training.best import Best
 from orchestrator.training.checkpoints import Checkpoints
+from orchestrator.training.divergence import require_finite
 from orchestrator.training.evaluation import SAMPLE, ValidationSets, evaluate, samples
-from orchestrator.training.learner import Learner, require_finite
+from orchestrator.training.learner import Learner
 from orchestrator.training.options import Schedule
 from orchestrator.training.profiling import Profiler
 from orchestrator.training.ranks import Ranks

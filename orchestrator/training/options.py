@@ -38,6 +38,8 @@ class Training(Section):
     """Not applied to biases and norms."""
     clip: float = Field(1.0, ge=0)
     """The largest norm of the gradient. 0 turns clipping off."""
+    aux_loss: bool = True
+    """Whether a mixture of experts trains with its balancing loss, weighted as its config says."""
     schedule: Literal["wsd", "linear", "cosine", "constant"] = "wsd"
     """Of the [learning rate](training.md#learning-rate)."""
     warmup_steps: int | None = Field(None, ge=0)

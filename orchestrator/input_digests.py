@@ -1,0 +1,32 @@
+"""Digests of what a job's inputs hold, by which a run knows them wherever they lie."""
+
+from pathlib import Path
+
+from orchestrator.spec import readable
+from orchestrator.tasks import Task
+from orchestrator.user_task import code_digest
+from pipelines.cache import Corpus
+from pipelines.storage import content_digest, digest
+
+
+def input_digests(task: Task, corpora: dict[str, Corpus]) -> dict[str, str]:
+    """Return a digest for each key that names an input."""
+    job = task.job
+    valid = {split: corpus.digest for split, corpus in corpora.items() if split != "train"}
+    digests = {"data.train": corpora["train"].digest, "data.valid": digest(valid)}
+    if job.data.weights or job.data.rotate:
+        shares = [round(weight / sum(job.data.weights), 12) for weight in job.data.weights]
+        digests["mixture"] = digest(shares, [one.blocks for one in corpora["train"].sources])
+    digests["tokenizer"] = digest(task.tokenizer.get_vocab())
+    if job.model.pretrained:
+        digests["model.pretrained"] = _model_digest(job.model.pretrained)
+    if ":" in job.task.type:
+        digests["task.file"] = code_digest(task)
+    return digests
+
+
+def _model_digest(location: str) -> str:
+    if not (path := Path(readable(location, "model.pretrained"))).is_absolute():
+        return location
+    files = (file for kind in ("config.json", "*.safetensors", "*.bin") for file in path.glob(kind))
+    return digest(sorted(map(content_digest, files)))
