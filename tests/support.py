@@ -2,6 +2,7 @@
 
 import csv
 import os
+import shutil
 import socket
 from contextlib import contextmanager
 from dataclasses import replace
@@ -51,6 +52,14 @@ def missing(reason):
 def shared(name):
     path = ROOT.parent / "shared" / "data" / name
     return path if path.exists() else missing(f"needs ../shared/data/{name}")
+
+
+def case(name, folder):
+    """A copy in `folder` of a small made-up input, with its job.yaml."""
+    path = ROOT.parent / "shared" / "cases" / name
+    if not path.exists():
+        missing(f"needs ../shared/cases/{name}")
+    return shutil.copytree(path, folder / name, copy_function=shutil.copyfile)
 
 
 def hub(name):
