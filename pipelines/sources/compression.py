@@ -20,6 +20,8 @@ _CODECS = {
     ".xz": "xz",
 }
 _BUFFER_BYTES = 1 << 16
+_ZSTD_WINDOW_BYTES = 1 << 31  # as `zstd --long=31` writes, and the largest that there is
+_ZSTD_FEED_BYTES = 1 << 10  # which unpack to at most 32 MiB
 
 
 def codec_of(path: Place) -> str | None:
@@ -41,8 +43,7 @@ def unpacked(path: Place) -> Iterator[IO[bytes]]:
         try:
             if not path.stat().st_size:
                 raise EOFError("it is empty")
-            content = _Xz(stream) if codec == "xz" else pa.CompressedInputStream(stream, codec)
-            yield BufferedReader(content, _BUFFER_BYTES)
+            yield BufferedReader(_content(stream, codec), _BUFFER_BYTES)
         except (EOFError, OSError, lzma.LZMAError, pa.ArrowException) as error:
             if is_outage(error):
                 raise
@@ -50,6 +51,54 @@ def unpacked(path: Place) -> Iterator[IO[bytes]]:
                 f"{path} is not a whole {codec} file: {one_line(error)}. Copy it again; or, if it "
                 f"is not compressed, take {path.suffix} from its name."
             ) from None
+
+
+def _content(packed: IO[bytes], codec: str) -> Any:
+    if codec == "xz":
+        return _Xz(packed)
+    if codec == "zstd":
+        return _Zstd(packed)
+    return pa.CompressedInputStream(packed, codec)
+
+
+class _Zstd(RawIOBase):
+    """Arrow refuses a window over 128 MiB, and zstandard's reader ends in silence at a cut."""
+
+    def __init__(self, packed: IO[bytes]) -> None:
+        self._packed = packed
+        self._parts = self._unpack()
+        self._held = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._held:
+            self._held = memoryview(next(filter(None, self._parts), b""))
+        size = min(len(buffer), len(self._held))
+        buffer[:size] = self._held[:size]
+        self._held = self._held[size:]
+        return size
+
+    def _unpack(self) -> Iterator[bytes]:
+        import zstandard
+
+        decompressor = zstandard.ZstdDecompressor(max_window_size=_ZSTD_WINDOW_BYTES)
+        frame = decompressor.decompressobj()
+        while chunk := self._packed.read(_BUFFER_BYTES):
+            for start in range(0, len(chunk), _ZSTD_FEED_BYTES):
+                given = chunk[start : start + _ZSTD_FEED_BYTES]
+                while given:
+                    if frame.eof:
+                        frame = decompressor.decompressobj()
+                    try:
+                        content = frame.decompress(given)
+                    except zstandard.ZstdError as error:
+                        raise OSError(str(error)) from None
+                    yield content
+                    given = frame.unused_data
+        if not frame.eof:
+            raise EOFError("its end is missing")
 
 
 class _Xz(RawIOBase):
