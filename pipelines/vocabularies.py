@@ -7,24 +7,25 @@ from pathlib import Path
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
+from pipelines.dictionaries import read_dictionary
 from pipelines.errors import InputError
-from pipelines.sources.lines import TextFile
 from pipelines.sources.synthetic import vocabulary
 from pipelines.tokenization import BERT_TOKENS, FAIRSEQ_TOKENS
 
-MAX_DICTIONARY_BYTES = 32 << 20
-_ENTRY = re.compile(r"([^ \t]+)(?:[ \t]+\d+)?")
 _MARKER = re.compile(r"\[.+\]|<.+>")
 _IMPLIED = {role: FAIRSEQ_TOKENS[role] for role in ("cls", "pad", "sep", "unk")}
 
 
 def from_dictionary(path: Path) -> tokenizers.Tokenizer:
     """BERT's WordPiece if the file lists [UNK]; otherwise whole words, as in fairseq."""
-    tokens = _read_tokens(path)
+    dictionary = read_dictionary(path, implied=list(_IMPLIED.values()))
+    tokens = dictionary.tokens
+    if dictionary.has_implied:
+        return _whole_words(tokens, FAIRSEQ_TOKENS)
     if BERT_TOKENS["unk"] in tokens:
         words = (token for token in tokens if not _MARKER.fullmatch(token))
         return wordpiece(tokens, lowercase=not any(re.search("[A-Z]", word) for word in words))
-    if any(re.fullmatch(r"##\w+", token) for token in tokens):
+    if not dictionary.has_counts and any(re.fullmatch(r"##\w+", token) for token in tokens):
         raise InputError(f"{path} holds ##word pieces but no [UNK]. Add a line with [UNK].")
     if FAIRSEQ_TOKENS["unk"] not in tokens:
         tokens = [token for token in _IMPLIED.values() if token not in tokens] + tokens
@@ -74,27 +75,3 @@ def add_frame(backend: tokenizers.Tokenizer, opening: str, closing: str) -> None
 def _number(tokens: Sequence[str], special: Mapping[str, str]) -> dict[str, int]:
     """Ids by place in the list. Missing special tokens go last, so that no id moves."""
     return {token: i for i, token in enumerate(dict.fromkeys([*tokens, *special.values()]))}
-
-
-def _read_tokens(path: Path) -> list[str]:
-    lines, size = dict[str, int](), 0
-    for number, line in enumerate(TextFile(path).read(), start=1):
-        if (size := size + len(line) + 1) > MAX_DICTIONARY_BYTES:
-            raise InputError(
-                f"{path} is over {MAX_DICTIONARY_BYTES >> 20} MiB. Is it a dictionary?"
-            )
-        if not (line := line.strip(" \t")):
-            continue
-        if not (entry := _ENTRY.fullmatch(line)):
-            raise InputError(
-                f"{path}, line {number}: expected `token` or `token count`, not {line[:60]!r}. "
-                "Fix the line, or point tokenizer at a dictionary."
-            )
-        if (first := lines.setdefault(entry[1], number)) != number:
-            raise InputError(
-                f"{path}, line {number}: {entry[1]!r} is on line {first} too, "
-                "so it would have two ids. Remove one."
-            )
-    if not lines:
-        raise InputError(f"{path} lists no tokens. Write one `token` or `token count` a line.")
-    return list(lines)
