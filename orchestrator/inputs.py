@@ -27,7 +27,6 @@ from pipelines.recipes import Examples, Recipe
 from pipelines.sources.source import Source
 from pipelines.storage import write_text
 from pipelines.tally import Tally
-from pipelines.tokenizer_training import SAMPLE_BYTES
 
 _EVALUATION_STEP_TOKENS = 1 << 16
 _HIGH_UNKNOWN_RATE, _USELESS_UNKNOWN_RATE = 0.1, 0.95
@@ -48,7 +47,7 @@ class Inputs:
         def train_and_store(job: Job, wish: TokenizerWish) -> str:
             cls.sampled(job)  # A mistake in the model should not cost a tokenizer's training.
             terminal.say(f"Training a {wish.spec.train} {wish.key} of {wish.spec.size:,} tokens.")
-            definition = wish.fit(wish.data.sample(SAMPLE_BYTES))
+            definition = wish.fit()
             write_text(wish.cached_at(job.cache), definition)
             return definition
 
@@ -57,7 +56,7 @@ class Inputs:
     @classmethod
     def sampled(cls, job: Job) -> Self:
         """Quick, and writes nothing: a tokenizer that is still to be trained sees a sample."""
-        return cls._of(job, lambda _, wish: wish.fit(wish.data.glance()))
+        return cls._of(job, lambda _, wish: wish.fit_to(wish.data.glance()))
 
     @classmethod
     def _of(cls, job: Job, train: Callable[[Job, TokenizerWish], str]) -> Self:

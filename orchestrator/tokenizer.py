@@ -1,6 +1,7 @@
 """Opening whatever a job names as its tokenizer, as one that stock transformers can save."""
 
 import json
+import shutil
 import tempfile
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
@@ -15,13 +16,16 @@ from orchestrator.spec import readable
 from pipelines.errors import InputError, one_line
 from pipelines.sources.compression import plain_name
 from pipelines.sources.lines import TextFile
+from pipelines.sources.signatures import refuse_pointer
 from pipelines.tokenization import BERT_TOKENS, FAIRSEQ_TOKENS, Tokenizer
 from pipelines.vocabularies import add_frame, for_synthetic, from_dictionary
 
 StockTokenizer = Any  # transformers.PreTrainedTokenizerFast, which takes seconds to import
 
 _ROLES = ("pad", "unk", "cls", "sep", "mask", "bos", "eos")
-_DICTIONARIES = ("vocab.txt", "dict.txt")
+_LONE_FILES = ("tokenizer.json", "vocab.txt", "dict.txt", "*.model")
+_SENTENCEPIECE_ENDINGS = (".model", ".spm")
+_SENTENCEPIECE_PROBE = "The 12 cafés of this river's town, and the others."
 _MAX_DEFINITION_BYTES = 256 << 20
 _TARGET_FOLDER = "target_tokenizer"
 
@@ -57,17 +61,24 @@ def open_tokenizer(location: str, key: str = "tokenizer") -> StockTokenizer:
     if path.is_dir():
         if any((path / name).exists() for name in ("tokenizer_config.json", "config.json")):
             return _from_pretrained(location, key)
-        for name in ("tokenizer.json", *_DICTIONARIES):
-            if (path / name).exists():
-                return open_tokenizer(str(path / name), key)
-        raise InputError(f"{key}: {path} holds no tokenizer.json, vocab.txt or dict.txt.")
+        for pattern in _LONE_FILES:
+            if len(found := list(path.glob(pattern))) == 1:
+                return open_tokenizer(str(found[0]), key)
+        raise InputError(
+            f"{key}: {path} holds no tokenizer.json, vocab.txt, dict.txt or single SentencePiece "
+            "model. Name the tokenizer's file."
+        )
+    if path.suffix.lower() in _SENTENCEPIECE_ENDINGS:
+        return _from_sentencepiece(path, key)
     if plain_name(path).suffix.lower() != ".json":
         return as_stock(from_dictionary(path))
     definition = TextFile(path).whole(_MAX_DEFINITION_BYTES, "Is it a tokenizer.json?")
     try:
         backend = tokenizers.Tokenizer.from_str(definition)
     except Exception as error:  # tokenizers raises nothing more specific
-        raise InputError(f"{key}: {path} is not a tokenizer.json: {one_line(error)}.") from None
+        raise InputError(
+            f"{key}: {path} is not a whole tokenizer.json: {one_line(error)}. Copy it again."
+        ) from None
     return as_stock(backend)
 
 
@@ -144,10 +155,39 @@ def require_roles(tokenizer: Tokenizer, roles: Iterable[str], user: str) -> None
             )
 
 
+def _from_sentencepiece(path: Path, key: str) -> StockTokenizer:
+    """Convert a lone SentencePiece model, or refuse it if that changes its ids."""
+    original = _open_sentencepiece(path, key)
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copyfile(path, Path(folder, "tokenizer.model"))
+        backend = transformers.PreTrainedTokenizerFast.from_pretrained(folder).backend_tokenizer
+    ids = backend.encode(_SENTENCEPIECE_PROBE, add_special_tokens=False).ids
+    if ids != original.encode(_SENTENCEPIECE_PROBE):
+        raise InputError(
+            f"{key}: transformers converts {path} to a tokenizer with other ids. Name the folder "
+            "of the model that it belongs to, or a tokenizer.json."
+        )
+    return as_stock(backend)
+
+
+def _open_sentencepiece(path: Path, key: str) -> Any:
+    import sentencepiece
+
+    try:
+        return sentencepiece.SentencePieceProcessor(str(path))
+    except (RuntimeError, OSError):
+        refuse_pointer(path, path.read_bytes())
+        raise InputError(
+            f"{key}: {path} is not a whole SentencePiece model. Copy it again; or, if it is "
+            "another kind such as tiktoken's, use a tokenizer.json."
+        ) from None
+
+
 def _from_pretrained(location: str, key: str) -> StockTokenizer:
     try:
         stock = transformers.AutoTokenizer.from_pretrained(location, trust_remote_code=False)
     except Exception as error:  # the hub, the files and each tokenizer class fail in their own ways
+        _name_a_damaged_file(Path(location), key)
         raise InputError(
             f"{key}: no tokenizer could be loaded from {location}: {one_line(error)}."
         ) from None
@@ -158,3 +198,13 @@ def _from_pretrained(location: str, key: str) -> StockTokenizer:
             "Set tokenizer to a tokenizer.json or a vocab.txt."
         )
     return stock
+
+
+def _name_a_damaged_file(folder: Path, key: str) -> None:
+    """transformers names no file, and takes a damaged SentencePiece model for one of tiktoken's."""
+    definition = folder / "tokenizer.json"
+    if definition.is_file():
+        open_tokenizer(str(definition), key)
+        return
+    for path in folder.glob("*.model"):
+        _open_sentencepiece(path, key)

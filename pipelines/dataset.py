@@ -116,12 +116,6 @@ class Dataset:
                 file.limit_malformed(malformed[file.source])
                 yield records
 
-    def sample(self, size: int) -> Iterator[Records]:
-        """About `size` bytes of text from all over the data; all of it if there is less."""
-        pieces = [piece for file in self.files for piece in self.cut(file)]
-        shuffled = np.argsort(mix("sample", np.arange(len(pieces))))
-        return _up_to(size, (pieces[index] for index in shuffled))
-
     def glance(self, size: int = 2 << 20, files: int = 16) -> Iterator[Records]:
         """The start of a few files, in a time that does not depend on the size of the data."""
         chosen = self.files[:: -(-len(self.files) // files)]

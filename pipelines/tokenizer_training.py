@@ -8,15 +8,12 @@ import tokenizers
 from pydantic import Field, model_validator
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
-from pipelines.cache import FORMAT
-from pipelines.dataset import Dataset
-from pipelines.places import Place
 from pipelines.section import Section, bad_key
-from pipelines.storage import digest
 from pipelines.tokenization import BERT_TOKENS, FAIRSEQ_TOKENS
 from pipelines.vocabularies import with_special_tokens, wordpiece
 
-SAMPLE_BYTES = 128 << 20
+# The trainers take time by the square of a word's length, so they see a longer one in parts.
+_LONGEST_TRAINED_WORD = 256
 
 
 class TrainedTokenizer(Section):
@@ -32,11 +29,6 @@ class TrainedTokenizer(Section):
         if self.train == "bpe" and self.size < (least := 256 + len(FAIRSEQ_TOKENS)):
             raise bad_key("size", f"BPE has a token for every byte, so it needs at least {least}.")
         return self
-
-    def stored_at(self, cache: Place, data: Dataset, field: str | None) -> Place:
-        """`field` is the one that it is trained on, or None for all."""
-        key = digest(FORMAT, self.model_dump(), data.key, *filter(None, [field]))
-        return cache / "tokenizers" / f"{key}.json"
 
     def fit(self, texts: Sequence[str]) -> tokenizers.Tokenizer:
         if self.train == "bpe":
@@ -56,7 +48,7 @@ def _fit_bpe(texts: Sequence[str], size: int, lowercase: bool) -> tokenizers.Tok
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    backend.train_from_iterator(texts, trainer)
+    _train(backend, texts, trainer)
     return with_special_tokens(backend, FAIRSEQ_TOKENS)
 
 
@@ -73,9 +65,17 @@ def _fit_wordpiece(texts: Sequence[str], size: int, lowercase: bool) -> tokenize
         limit_alphabet=len(characters),
         show_progress=False,
     )
-    backend.train_from_iterator(texts, trainer)
+    _train(backend, texts, trainer)
     vocabulary = backend.get_vocab(with_added_tokens=False)
     return wordpiece(sorted(vocabulary, key=vocabulary.__getitem__), lowercase=lowercase)
+
+
+def _train(backend: tokenizers.Tokenizer, texts: Sequence[str], trainer: trainers.Trainer) -> None:
+    into_words = backend.pre_tokenizer
+    into_parts = pre_tokenizers.FixedLength(_LONGEST_TRAINED_WORD)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([into_words, into_parts])
+    backend.train_from_iterator(texts, trainer)
+    backend.pre_tokenizer = into_words
 
 
 def _alphabet(backend: tokenizers.Tokenizer, texts: Sequence[str], room: int) -> list[str]:

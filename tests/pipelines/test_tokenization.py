@@ -59,6 +59,13 @@ def test_training_gives_the_size_asked_for_and_the_same_tokenizer_each_time(kind
     assert len({backend.to_str() for backend in trained}) == 1
 
 
+def test_an_unbroken_word_is_trained_on_in_parts_and_encoded_whole():
+    word = "ab" * 5000
+    backend = TrainedTokenizer(train="bpe", size=300).fit([word])
+    assert max(map(len, backend.get_vocab())) == 256
+    assert backend.pre_tokenizer.pre_tokenize_str(word) == [(word, (0, len(word)))]
+
+
 def test_word_starts_follow_the_pieces(tokenizer, stock_tokenizer, prose):
     ids, starts = tokenizer.encode_words(prose[:20])
     pieces = stock_tokenizer.convert_ids_to_tokens(ids.values.tolist())
