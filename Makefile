@@ -20,9 +20,9 @@ quickstart: $(INSTALLED)
 	@$(BIN)/python jobs/fill_masks.py runs/quickstart
 	@echo "The run is in runs/quickstart. To see it in MLflow: $(BIN)/samestep ui"
 
-# Two files at a time, each on one thread. At its usual low priority, Ray would starve meanwhile.
+# Two files at a time, each on one thread.
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 RAY_worker_niceness=0 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow

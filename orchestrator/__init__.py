@@ -19,8 +19,10 @@ def run(
     """
     # Imported late, because every command and every Ray worker imports this package.
     from orchestrator.job import run_job
+    from orchestrator.stderr import lasting_stderr
     from orchestrator.study.runner import run_study
     from orchestrator.study.spec import Study, load
 
-    loaded = load(job, overrides)
-    return run_study(loaded) if isinstance(loaded, Study) else run_job(loaded)
+    with lasting_stderr():
+        loaded = load(job, overrides)
+        return run_study(loaded) if isinstance(loaded, Study) else run_job(loaded)

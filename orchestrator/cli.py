@@ -4,7 +4,6 @@ import gc
 import json
 import os
 import shlex
-import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +13,8 @@ import typer
 
 import orchestrator
 from orchestrator import SCHEMA
+from orchestrator.signals import orderly_exit
+from orchestrator.stderr import lasting_stderr
 from orchestrator.terminal import Terminal, quiet_libraries
 from pipelines.errors import JobError
 
@@ -181,15 +182,15 @@ def main() -> None:
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # A late call must fail, and start no Ray itself.
     gc.set_threshold(50_000)  # By default, collecting takes a fifth of the time of the imports.
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        app(prog_name="samestep")
-    except JobError as error:
-        Terminal().say(str(error))
-        sys.exit(error.exit_code)
-    except OSError as error:  # such as a full disk, or a folder that may not be written
-        Terminal().say(str(error))
-        sys.exit(1)
+    with orderly_exit(), lasting_stderr():
+        try:
+            app(prog_name="samestep")
+        except JobError as error:
+            Terminal().say(str(error))
+            sys.exit(error.exit_code)
+        except OSError as error:  # such as a full disk, or a folder that may not be written
+            Terminal().say(str(error))
+            sys.exit(1)
 
 
 def _load(job: str, overrides: list[str] | None) -> Any:

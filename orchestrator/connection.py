@@ -11,6 +11,7 @@ from typing import TextIO
 
 from orchestrator.local_ray import environment, local_ray
 from orchestrator.signals import handled
+from orchestrator.stderr import bare
 from orchestrator.terminal import Terminal
 from pipelines.errors import InputError, one_line
 from pipelines.local_copies import Growing, growing
@@ -82,7 +83,7 @@ def _output_to(path: Path) -> Iterator[None]:
     def move_loggers(old: TextIO, new: TextIO) -> None:
         for name in ("ray", "ray.data", "ray.train"):
             for handler in logging.getLogger(name).handlers:
-                if isinstance(handler, logging.StreamHandler) and handler.stream is old:
+                if isinstance(handler, logging.StreamHandler) and bare(handler.stream) is bare(old):
                     handler.setStream(new)
 
     with path.open("a", buffering=1, encoding="utf-8") as log:
@@ -91,4 +92,4 @@ def _output_to(path: Path) -> Iterator[None]:
             with redirect_stdout(log), redirect_stderr(log):
                 yield
         finally:
-            move_loggers(log, sys.stderr)
+            move_loggers(log, bare(sys.stderr))

@@ -13,6 +13,8 @@ from typing import Any
 
 import psutil
 
+from orchestrator.signals import ENDING, WARNING
+
 _EXIT_SECONDS = 5
 _MAX_TEMP_PATH = 24  # Ray's sockets lie some 80 bytes deeper, and their paths hold only 107.
 
@@ -41,6 +43,8 @@ def local_ray(dashboard_port: int | None = None) -> Iterator[Any]:
                 RAY_USAGE_STATS_ENABLED="0",
                 RAY_USAGE_STATS_REPORT_URL="off",
                 RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # binds to loopback, on Linux too
+                # At Ray's 15, any other busy program would get most of the cores.
+                RAY_worker_niceness=os.environ.get("RAY_worker_niceness", "0"),  # noqa: SIM112
                 GLOO_SOCKET_IFNAME="lo",
                 NCCL_SOCKET_IFNAME="lo",
                 RAY_AUTH_MODE="token",
@@ -58,7 +62,7 @@ def local_ray(dashboard_port: int | None = None) -> Iterator[Any]:
         workers = {"env_vars": {"HOME": str(Path.home())}}
 
         stack.callback(_shut_down, set(psutil.Process().children(recursive=True)))
-        with environment(HOME=str(home)), _deaf_to_sigterm():
+        with environment(HOME=str(home)), _deaf_to_signals():
             context = ray.init(
                 address="local",
                 runtime_env=workers,
@@ -112,9 +116,9 @@ def _reload_ray_settings() -> None:
 
 
 @contextmanager
-def _deaf_to_sigterm() -> Iterator[None]:
-    """Slurm and `timeout` signal all of a job's processes. Ray's must stay until it has saved."""
-    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # Children inherit this.
+def _deaf_to_signals() -> Iterator[None]:
+    """Slurm and shells signal all of a job's processes. Ray's must stay until it has saved."""
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, ENDING + WARNING)  # Children inherit this.
     try:
         yield
     finally:

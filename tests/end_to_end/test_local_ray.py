@@ -65,7 +65,7 @@ def test_a_run_whose_processes_are_killed_ends_as_a_calm_one(tmp_path):
     assert not storm.survivors()
 
 
-def test_a_long_run_evaluates_and_saves_its_step_when_all_its_processes_get_sigterm(
+def test_a_long_run_evaluates_and_saves_its_step_when_all_its_processes_are_signalled(
     job, output, tmp_path
 ):
     # By its first evaluation, the training feed is as far ahead as it may be.
@@ -77,6 +77,11 @@ def test_a_long_run_evaluates_and_saves_its_step_when_all_its_processes_get_sigt
         assert_private(family := command.family())
         for process in family:
             with suppress(psutil.NoSuchProcess):
+                if process.name().startswith("ray::"):
+                    assert process.nice() <= psutil.Process().nice()
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(signal.SIGHUP)
                 process.terminate()
         command.finish(128 + signal.SIGTERM)
         assert not command.family()
