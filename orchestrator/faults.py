@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from pipelines.errors import JobError, one_line
+from pipelines.remote import Refused
 
 _OUT_OF_MEMORY = re.compile(r"OutOfMemory|MemoryError|out of memory|can't allocate memory")
 _LOST_CONTACT = re.compile(r"gloo|NCCL|Dist\w*Error|Timed out")
@@ -60,6 +61,8 @@ def foreseen(error: BaseException) -> JobError | None:
     """What to say of a failure that has a known cure."""
     if isinstance(error, JobError):
         return error
+    if isinstance(error, Refused):
+        return JobError(str(error))
     if _OUT_OF_MEMORY.search(f"{type(error).__name__} {error}"):
         return JobError(
             "A worker ran out of memory. Lower batch.micro_tokens, or set "

@@ -2,7 +2,6 @@
 
 import threading
 import time
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -11,8 +10,7 @@ from filelock import FileLock, Timeout
 
 from pipelines.errors import InputError, JobError
 from pipelines.places import Place
-from pipelines.remote import RemotePath
-from pipelines.storage import remove, write_text
+from pipelines.remote import S3Path
 
 BEAT_SECONDS = 4.0
 _MISSED_BEATS = 4
@@ -23,7 +21,7 @@ Confirm = Callable[[], None]
 
 
 def locked(folder: Place) -> AbstractContextManager[Confirm]:
-    return _file_lock(folder) if isinstance(folder, Path) else _lease(folder)
+    return _lease(folder) if isinstance(folder, S3Path) else _file_lock(Path(str(folder)))
 
 
 @contextmanager
@@ -38,43 +36,42 @@ def _file_lock(folder: Path) -> Iterator[Confirm]:
 
 
 @contextmanager
-def _lease(folder: RemotePath) -> Iterator[Confirm]:
-    """S3 has no locks. The holder keeps changing an object, so no two clocks need agree."""
-    file, holder, released = folder / _NAME, uuid.uuid4().hex, threading.Event()
+def _lease(folder: S3Path) -> Iterator[Confirm]:
+    from orchestrator.lease import Lease  # boto3 takes a while to import.
 
-    def read() -> str:
-        with suppress(FileNotFoundError):
-            return file.read_text("utf-8")
-        return ""
+    lease = Lease(folder / _NAME)
+    released = threading.Event()
 
     def confirm() -> None:
-        if not read().startswith(holder):
+        if not lease.is_ours(lease.read()):
             raise JobError(f"Another run has taken {folder} over, so this one ends.")
 
     def beat() -> None:
         while not released.wait(BEAT_SECONDS):
-            with suppress(OSError, JobError):
-                confirm()
-                write_text(file, f"{holder} {time.time()}")
+            with suppress(OSError):
+                current = lease.read()
+                if lease.is_ours(current):
+                    lease.replace(current)
 
-    seen, lapses = read(), time.monotonic() + _MISSED_BEATS * BEAT_SECONDS
+    seen = lease.read()
+    lapses = time.monotonic() + _MISSED_BEATS * BEAT_SECONDS
     while seen and time.monotonic() < lapses:
         time.sleep(BEAT_SECONDS / 4)
-        if seen != (seen := read()) != "":
+        current = lease.read()
+        if current and current != seen:
             raise _in_use(folder)
-    write_text(file, holder)
-    time.sleep(BEAT_SECONDS / 4)  # Of two that started together, the later writer stays.
-    if not read().startswith(holder):
+        seen = current
+    if not lease.replace(seen):
         raise _in_use(folder)
-    (beating := threading.Thread(target=beat, daemon=True)).start()
+    beating = threading.Thread(target=beat, daemon=True)
+    beating.start()
     try:
         yield confirm
     finally:
         released.set()
         beating.join()
-        with suppress(OSError, JobError):
-            confirm()
-            remove(file)
+        with suppress(OSError):
+            lease.release()
 
 
 def _in_use(folder: Place) -> InputError:

@@ -14,6 +14,7 @@ from orchestrator.terminal import quiet_libraries
 from orchestrator.threads import in_thread
 from pipelines.feed import Batch, Feed
 from pipelines.ray_data import stretches_in
+from pipelines.retries import trust_addresses
 
 _KEPT_TOKENS = 1 << 22  # of a validation set, on each worker
 
@@ -26,6 +27,7 @@ def dataset_name(split: str) -> str:
 def work(assignment: bytes, feeds: dict[str, Feed], link: MailboxLink) -> None:
     """The `Assignment` comes pickled, so that the feed starts while transformers is imported."""
     link.join()
+    trust_addresses()
     context = ray.train.get_context()
     rank = context.get_world_rank()
 

@@ -83,8 +83,7 @@ def is_outage(error: Exception) -> bool:
     """Whether the store failed. Arrow raises OSError for that, and for a damaged file too."""
     if not isinstance(error, OSError) or isinstance(error, FileNotFoundError):
         return False
-    is_stores = isinstance(error, Unreachable) or re.search("AWS Error|google::cloud", str(error))
-    return error.errno is not None or bool(is_stores)
+    return error.errno is not None or isinstance(error, Unreachable)
 
 
 def children(folder: Place) -> list[Place]:

@@ -16,6 +16,7 @@ from ray.exceptions import RayError
 
 from pipelines.errors import JobError, one_line
 from pipelines.feed import Feed
+from pipelines.retries import trust_addresses
 
 _AHEAD_BYTES = 32 << 20  # at least, for each task that may run at once
 _AHEAD_KEY, _BYTES_PER_TOKEN = "samestep_ahead_bytes", 8
@@ -29,12 +30,12 @@ def map_in_order(
     """A `Mapper` with a task for each item."""
 
     def apply(row: dict[str, bytes]) -> dict[str, bytes]:
+        trust_addresses()
         # A user's mistake comes back as a result: Ray would wrap it and log it for every task.
+        # So does a store's failure, which the request itself has already retried for minutes.
         try:
             result = function(cloudpickle.loads(row["item"]))
         except (JobError, OSError) as error:
-            if "AWS Error" in str(error):  # Ray retries those that may pass.
-                raise
             result = error
         return {"result": cloudpickle.dumps(result)}
 
@@ -61,6 +62,7 @@ def feed_dataset(
     """
 
     def make_stretches(task: pa.Table) -> Iterator[pa.Table]:
+        trust_addresses()
         try:
             for index in range(task["start"][0].as_py(), task["stop"][0].as_py()):
                 yield from map(_wrapped, feed.stretch(index))
@@ -128,4 +130,6 @@ def _task_options(retries: int, **more: Any) -> dict[str, Any]:
 def _ordered(dataset: ray.data.Dataset) -> ray.data.Dataset:
     dataset.context.execution_options.preserve_order = True
     dataset.context.enable_progress_bars = False
+    # Ray would end a pipeline that gives nothing for 30 minutes, as in a long evaluation.
+    dataset.context.execution_no_progress_timeout_s = -1
     return dataset

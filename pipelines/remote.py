@@ -1,17 +1,18 @@
 """Files in a store or on the web, behind the part of pathlib that Samestep uses."""
 
+import errno
 import hashlib
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache, cached_property
 from io import BufferedReader
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO, ClassVar, Literal, NamedTuple, Self
+from typing import Any, BinaryIO, ClassVar, Literal, NamedTuple, Self, TypeVar
 from urllib.parse import unquote, urlsplit
 
 import pyarrow as pa
@@ -20,12 +21,24 @@ from fsspec.utils import glob_translate
 from pyarrow.fs import FileInfo, FileSelector, FileType
 
 from pipelines.errors import one_line
+from pipelines.remote_file import RemoteFile
+from pipelines.retries import may_pass, patiently
 
-_READ_BYTES, _ANSWER_SECONDS = 1 << 20, 30
+_READ_BYTES = 1 << 20
+_PART_BYTES = 16 << 20
+_ANSWER_SECONDS = 30
+_GONE = re.compile("AWS Error NO_SUCH_KEY")  # deleted after it was opened
+_GOOGLE_RETRIES = timedelta(seconds=2)  # Its client would retry for 15 minutes, without a word.
+
+Result = TypeVar("Result")
 
 
 class Unreachable(OSError):
     """A server has failed, whatever its client raised."""
+
+
+class Refused(Unreachable):
+    """A server has turned a request down, and would do so again."""
 
 
 class Status(NamedTuple):
@@ -50,6 +63,11 @@ class RemotePath:
     @property
     def system(self) -> pyarrow.fs.FileSystem:
         raise NotImplementedError
+
+    @property
+    def server(self) -> str:
+        """A name for all the paths that one outage affects."""
+        return str(self.bucket)
 
     @property
     def bucket(self) -> Self:
@@ -102,14 +120,17 @@ class RemotePath:
 
     def etag(self) -> str:
         """The store's own digest of the object."""
-        with self.open_arrow() as stream:
-            metadata = stream.metadata()
+
+        def read_metadata() -> dict[str, bytes]:
+            with self._connect() as stream:
+                return dict(stream.metadata())
+
+        metadata = self.ask(read_metadata)
         return str(next(filter(None, map(metadata.get, ("ETag", "crc32c", "generation")))).decode())
 
     def iterdir(self, *, recursive: bool = False) -> Iterator[Self]:
         selector = FileSelector(str(self.key), allow_not_found=True, recursive=recursive)
-        with self._asking():
-            found = self.system.get_file_info(selector)
+        found = self.ask(lambda: self.system.get_file_info(selector))
         return (type(self)(PurePosixPath(info.path), _status(info)) for info in found)
 
     def glob(self, pattern: str) -> Iterator[Self]:
@@ -118,42 +139,55 @@ class RemotePath:
         return (path for path in below if matches(str(path.relative_to(self))))
 
     def open_arrow(self) -> pa.NativeFile:
-        with self._asking():
-            return self.system.open_input_file(str(self.key))
+        return pa.PythonFile(RemoteFile(self._connect, self.ask), "r")
 
     def open(self, mode: Literal["rb"]) -> BinaryIO:
-        return BufferedReader(self.open_arrow(), _READ_BYTES)
+        return BufferedReader(RemoteFile(self._connect, self.ask), _READ_BYTES)
 
     def read_bytes(self) -> bytes:
-        with self.open_arrow() as stream:
-            return bytes(stream.read())
+        with RemoteFile(self._connect, self.ask) as stream:
+            return stream.readall()
 
     def read_text(self, encoding: str) -> str:
         return self.read_bytes().decode(encoding)
 
     def upload(self, file: Path) -> None:
         """The object appears whole, or not at all."""
-        _copy(str(file), pyarrow.fs.LocalFileSystem(), str(self.key), self.system)
+        raise NotImplementedError
 
     def download(self, file: Path) -> None:
-        with self._asking():
-            _copy(str(self.key), self.system, str(file), pyarrow.fs.LocalFileSystem())
+        with RemoteFile(self._connect, self.ask) as stream, file.open("wb") as copy:
+            while content := stream.read_buffer(_PART_BYTES):
+                copy.write(content)
+
+    def delete(self) -> None:
+        """Delete the object, or all the objects of the folder."""
+        if self.is_dir():
+            self.ask(lambda: self.system.delete_dir(str(self.key)), "deleted")
+        else:
+            self.ask(lambda: self.system.delete_file(str(self.key)), "deleted")
+
+    def ask(self, request: Callable[[], Result], verb: str = "read") -> Result:
+        """Make a request about this path, and repeat it for as long as an outage may last."""
+        try:
+            return patiently(request, self.server)
+        except Exception as error:  # each client of a server fails in its own ways
+            said = error.args[0] if error.args and isinstance(error.args[0], str) else error
+            failure = f"{self} could not be {verb}: {one_line(said)}."
+            if may_pass(error):
+                raise Unreachable(f"{failure} Check the address, or try again later.") from None
+            is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+            if is_full or isinstance(error, FileNotFoundError | MemoryError):
+                raise
+            if _GONE.search(str(error)):
+                raise FileNotFoundError(f"{self} does not exist") from None
+            raise Refused(f"{failure} Check the address and your access.") from None
+
+    def _connect(self) -> pa.NativeFile:
+        return self.system.open_input_file(str(self.key))
 
     def _info(self) -> FileInfo:
-        with self._asking():
-            return self.system.get_file_info(str(self.key))
-
-    @contextmanager
-    def _asking(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # each client of a server fails in its own ways
-            if isinstance(self, S3Path) or isinstance(error, FileNotFoundError):
-                raise
-            said = error.args[0] if error.args and isinstance(error.args[0], str) else error
-            raise Unreachable(
-                f"{self} could not be read: {one_line(said)}. Check the address and your access."
-            ) from None
+        return self.ask(lambda: self.system.get_file_info(str(self.key)))
 
 
 class S3Path(RemotePath):
@@ -164,6 +198,30 @@ class S3Path(RemotePath):
     @property
     def system(self) -> pyarrow.fs.FileSystem:
         return _s3(self.key.parts[0], os.environ.get("AWS_ENDPOINT_URL"))
+
+    @property
+    def client(self) -> Any:
+        """boto3's, for what Arrow cannot do."""
+        return _boto(os.environ.get("AWS_ENDPOINT_URL"))
+
+    @property
+    def address(self) -> tuple[str, str]:
+        """The bucket's name and the object's."""
+        bucket, _, key = str(self.key).partition("/")
+        return bucket, key
+
+    def upload(self, file: Path) -> None:
+        # Arrow's copy_files hides a failed upload, and its streams publish an interrupted one.
+        from boto3.s3.transfer import TransferConfig, create_transfer_manager
+
+        def send() -> None:
+            settings = TransferConfig(
+                multipart_threshold=_PART_BYTES, multipart_chunksize=_PART_BYTES
+            )
+            with create_transfer_manager(self.client, settings) as transfers:
+                transfers.upload(str(file), *self.address).result()
+
+        self.ask(send, "written")
 
 
 class GcsPath(RemotePath):
@@ -195,8 +253,7 @@ class HubPath(RemotePath):
         self._client.invalidate_cache()
 
     def etag(self) -> str:
-        with self._asking():
-            return str(self._client.info(str(self.key))["blob_id"])
+        return str(self.ask(lambda: self._client.info(str(self.key)))["blob_id"])
 
 
 @dataclass(frozen=True, order=True)
@@ -214,6 +271,10 @@ class WebPath(RemotePath):
 
     def __str__(self) -> str:
         return self.url
+
+    @property
+    def server(self) -> str:
+        return urlsplit(self.url).netloc
 
     def exists(self) -> bool:
         return self.is_file()
@@ -237,32 +298,41 @@ class WebPath(RemotePath):
         return f"{self.url} {marks} {self.stat().st_size}" if any(marks) else self._content[1]
 
     def download(self, file: Path) -> None:
-        with self._get() as response, file.open("wb") as copy:
-            response.raise_for_status()
-            shutil.copyfileobj(response.raw, copy, _READ_BYTES)
+        def fetch() -> None:
+            with self._get() as response, file.open("wb") as copy:
+                response.raise_for_status()
+                shutil.copyfileobj(response.raw, copy, _READ_BYTES)
+
+        self.ask(fetch)
 
     @cached_property
     def _headers(self) -> Any:
         """None if there is no such file. It is asked once, so that a job sees one version."""
-        with self._get() as response:
-            if response.status_code in (404, 410):
-                return None
-            response.raise_for_status()
-            if response.status_code != 200:
-                raise ValueError(
-                    f"the server answered {response.status_code}, and not with all of it"
-                )
-            if "html" in response.headers.get("Content-Type", "") and not self.suffix.startswith(
-                ".htm"
-            ):
-                raise ValueError("it is a web page. Give the address of the file itself")
-            return response.headers
+        return self.ask(self._fetch_headers)
 
     @cached_property
     def _content(self) -> tuple[int, str]:
         """Its size and its hash, for a server that tells neither."""
+        return self.ask(self._measure)
+
+    def _fetch_headers(self) -> Any:
         with self._get() as response:
-            hashed, size = hashlib.sha256(), 0
+            status = response.status_code
+            if status in (404, 410):
+                return None
+            response.raise_for_status()
+            if status != 200:
+                raise ValueError(f"the server answered {status}, and not with all of it")
+            is_page = "html" in response.headers.get("Content-Type", "")
+            if is_page and not self.suffix.startswith(".htm"):
+                raise ValueError("it is a web page. Give the address of the file itself")
+            return response.headers
+
+    def _measure(self) -> tuple[int, str]:
+        hashed = hashlib.sha256()
+        size = 0
+        with self._get() as response:
+            response.raise_for_status()
             while chunk := response.raw.read(_READ_BYTES):
                 hashed.update(chunk)
                 size += len(chunk)
@@ -272,13 +342,8 @@ class WebPath(RemotePath):
     def _get(self) -> Iterator[Any]:
         import requests
 
-        as_stored = {"Accept-Encoding": "identity"}
-        with (
-            self._asking(),
-            requests.get(
-                self.url, headers=as_stored, stream=True, timeout=_ANSWER_SECONDS
-            ) as reply,
-        ):
+        headers = {"Accept-Encoding": "identity"}
+        with requests.get(self.url, headers=headers, stream=True, timeout=_ANSWER_SECONDS) as reply:
             # Some compress all the same, and some say so of a file that is stored compressed.
             reply.raw.decode_content = not self.suffix.lower().startswith(".gz")
             yield reply
@@ -291,12 +356,28 @@ def _s3(bucket: str, endpoint: str | None) -> pyarrow.fs.FileSystem:
 
 
 @cache
+def _boto(endpoint: str | None) -> Any:
+    """It too reads the endpoint itself."""
+    import boto3
+    from botocore import UNSIGNED
+    from botocore.config import Config
+
+    session = boto3.Session()
+    settings = Config(
+        retries={"mode": "standard"},
+        connect_timeout=_ANSWER_SECONDS,
+        request_checksum_calculation="when_required",  # which more stores understand
+        signature_version=None if session.get_credentials() else UNSIGNED,  # as Arrow does
+    )
+    return session.client("s3", config=settings)
+
+
+@cache
 def _gcs(emulator: str | None) -> pyarrow.fs.FileSystem:
-    patience = timedelta(seconds=_ANSWER_SECONDS)
     if emulator:
         scheme, _, host = emulator.rpartition("://")
         server = {"endpoint_override": host, "scheme": scheme or "http"}
-        return pyarrow.fs.GcsFileSystem(anonymous=True, retry_time_limit=patience, **server)
+        return pyarrow.fs.GcsFileSystem(anonymous=True, retry_time_limit=_GOOGLE_RETRIES, **server)
     # With no credentials, Google's client would wait for a metadata server that is not there.
     machine, login = Path("/sys/class/dmi/id/product_name"), Path.home() / ".config" / "gcloud"
     is_known = (
@@ -304,7 +385,7 @@ def _gcs(emulator: str | None) -> pyarrow.fs.FileSystem:
         or (login / "application_default_credentials.json").exists()
         or (machine.exists() and "Google" in machine.read_text())
     )
-    return pyarrow.fs.GcsFileSystem(anonymous=not is_known, retry_time_limit=patience)
+    return pyarrow.fs.GcsFileSystem(anonymous=not is_known, retry_time_limit=_GOOGLE_RETRIES)
 
 
 @cache
@@ -317,7 +398,3 @@ def _hub(endpoint: str | None) -> Any:
 
 def _status(info: FileInfo) -> Status | None:
     return Status(info.size, info.mtime_ns or 0) if info.is_file else None
-
-
-def _copy(source: str, origin: pa.fs.FileSystem, target: str, goal: pa.fs.FileSystem) -> None:
-    pyarrow.fs.copy_files(source, target, source_filesystem=origin, destination_filesystem=goal)

@@ -78,7 +78,7 @@ def remove(path: Place) -> None:
     """A file or a folder, if it is there."""
     with suppress(FileNotFoundError):
         if isinstance(path, RemotePath):
-            (path.system.delete_dir if path.is_dir() else path.system.delete_file)(str(path.key))
+            path.delete()
         elif path.is_dir():
             shutil.rmtree(path)
         else:

@@ -1,7 +1,12 @@
 """Against moto's server. tests/end_to_end has a job on Ray with S3."""
 
+import itertools
 import json
+import os
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pyarrow as pa
 import pyarrow.feather
@@ -9,10 +14,12 @@ import pyarrow.parquet
 import pytest
 
 import orchestrator
+from benchmarks.flaky_store import FlakyStore
 from orchestrator.folder_lock import locked
 from orchestrator.run_folder import RunFolder
 from pipelines.errors import InputError, JobError
-from pipelines.storage import write_text
+from pipelines.remote import Refused, Unreachable
+from pipelines.storage import remove, write_text
 from tests.support import (
     assert_same_weights,
     before_step,
@@ -140,3 +147,129 @@ def test_a_driver_that_has_lost_its_folder_commits_nothing_more(on_s3, monkeypat
     ):
         orchestrator.run(on_s3)
     assert not run.checkpoints.steps()
+
+
+@pytest.fixture
+def flaky(bucket, monkeypatch):
+    """The clients' own few retries are off, so that each failure reaches ours."""
+    monkeypatch.setattr("pipelines.retries.FIRST_PAUSE_SECONDS", 0.001)
+    with FlakyStore(os.environ["AWS_ENDPOINT_URL"]) as store:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", store.url)
+        monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+        once = pa.fs.AwsStandardS3RetryStrategy(max_attempts=1)
+        system = pa.fs.S3FileSystem(endpoint_override=store.url, retry_strategy=once)
+        monkeypatch.setattr("pipelines.remote._s3", lambda *_: system)
+        yield store
+
+
+@pytest.mark.parametrize("status", [503, 500, 429])
+def test_every_kind_of_request_outlasts_a_burst_of_errors(bucket, flaky, tmp_path, status):
+    file = bucket / "folder" / "a.txt"
+    requests = [
+        (lambda: write_text(file, "text"), None),
+        (lambda: file.read_bytes(), b"text"),
+        (lambda: file.stat().st_size, 4),
+        (lambda: bool(file.etag()), True),
+        (lambda: list(file.parent.iterdir()), [file]),
+        (lambda: file.download(tmp_path / "a") or (tmp_path / "a").read_text(), "text"),
+        (lambda: remove(file.parent), None),
+        (file.exists, False),
+    ]
+    for number, (request, expected) in enumerate(requests, start=1):
+        flaky.fail(5, status)
+        assert request() == expected
+        assert flaky.failed == 5 * number
+
+
+@pytest.mark.parametrize("failing", range(4))
+def test_an_upload_in_parts_arrives_whole_or_says_that_it_failed(
+    bucket, flaky, tmp_path, monkeypatch, failing
+):
+    monkeypatch.setattr("pipelines.remote._PART_BYTES", 5 << 20)
+    (tmp_path / "large").write_bytes(content := os.urandom(6 << 20))
+    requests = itertools.count()
+    flaky.fail(1, 403, lambda _: next(requests) == failing)
+    with pytest.raises(Refused, match="large could not be written"):
+        (bucket / "large").upload(tmp_path / "large")
+    assert not (bucket / "large").exists()
+
+    requests = itertools.count()
+    flaky.fail(1, 503, lambda _: next(requests) == failing)
+    (bucket / "large").upload(tmp_path / "large")
+    assert (bucket / "large").read_bytes() == content
+
+
+def test_a_run_on_a_store_that_often_fails_ends_as_a_calm_one(job, on_s3, flaky, capsys):
+    orchestrator.run(job)
+    requests = itertools.count()
+    short_reads = set()
+
+    def is_unlucky(request):
+        first, _, last = request.headers.get("range", "bytes=0-99")[6:].partition("-")
+        if int(last) - int(first) < 10 and request.path not in short_reads:
+            short_reads.add(request.path)
+            return True
+        return "mlartifacts" not in request.path and next(requests) % 13 == 0
+
+    flaky.fail(10**6, only=is_unlucky)
+    assert orchestrator.run(on_s3)["restarts"] == 0
+    assert any("/shards/" in path for path in short_reads)
+    assert "Retry" not in capsys.readouterr().err
+    assert_same_weights(folder_of(on_s3), folder_of(job))
+
+
+def test_a_refusal_is_not_retried_and_an_endless_outage_is_not_damage(
+    bucket, flaky, prose, tmp_path, monkeypatch
+):
+    pyarrow.parquet.write_table(pa.table({"text": prose[:60]}), tmp_path / "a.parquet")
+    (bucket / "a.parquet").upload(tmp_path / "a.parquet")
+    flaky.fail(100, 403)
+    with pytest.raises(Refused, match=r"a\.parquet could not be read: .*ACCESS_DENIED"):
+        (bucket / "a.parquet").read_bytes()
+    assert flaky.failed == 1
+
+    flaky.fail(0)
+    data = dataset(bucket / "a.parquet")
+    monkeypatch.setattr("pipelines.retries.PATIENCE_SECONDS", 0)
+    # Its pages start at the fifth byte, so this spares the footer.
+    flaky.fail(100, only=lambda request: request.headers.get("range", "").startswith("bytes=4-"))
+    with pytest.raises(Unreachable, match="try again later"):
+        list(data.records())
+
+
+@pytest.mark.parametrize("was_held", [False, True])
+def test_of_two_drivers_only_one_gets_the_folder_however_slow_a_write_is(bucket, flaky, was_held):
+    if was_held:
+        write_text(bucket / "run" / ".driver.lock", "of a driver that was killed")
+    writes = itertools.count()
+    other_holds = threading.Event()
+    is_writing = threading.Event()
+
+    def delay_the_first_write(request):
+        if request.method == "PUT" and next(writes) == 0:
+            is_writing.set()
+            other_holds.wait()
+
+    flaky.before_forwarding = delay_the_first_write
+    with ThreadPoolExecutor() as threads, ExitStack() as stack:
+        slow = threads.submit(stack.enter_context, locked(bucket / "run"))
+        is_writing.wait()
+        try:
+            confirm = stack.enter_context(locked(bucket / "run"))
+        finally:
+            other_holds.set()
+        with pytest.raises(InputError, match="in use by another run"):
+            slow.result()
+        confirm()
+
+
+@pytest.mark.parametrize(("status", "takes_effect"), [(503, True), (501, False)])
+def test_the_lease_outlasts_a_lost_answer_and_a_store_without_conditions(
+    bucket, flaky, monkeypatch, status, takes_effect
+):
+    monkeypatch.setattr("orchestrator.lease._SETTLE_SECONDS", 0)
+    flaky.fail(1, status, lambda r: "if-none-match" in r.headers, after_forwarding=takes_effect)
+    with locked(bucket / "run") as confirm:
+        confirm()
+    assert flaky.failed == 1
+    assert not (bucket / "run" / ".driver.lock").exists()

@@ -11,6 +11,7 @@ from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
 OWNER = "someone"
+FAILURES = 3  # of each distinct request, during an outage
 
 
 @contextmanager
@@ -30,6 +31,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         url = urlsplit(self.path)
         self.query = {key: values[0] for key, values in parse_qs(url.query).items()}
+        if (outage := Path(sys.argv[1], "outage")).exists() and self.fails(outage):
+            return None
         routes = {
             rf"/api/datasets/{OWNER}/([^/]+)/tree/main/?(.*)": self.hub_tree,
             rf"/api/datasets/{OWNER}/([^/]+)/paths-info/main()": self.hub_paths,
@@ -49,6 +52,16 @@ class Handler(BaseHTTPRequestHandler):
         return self.reply({}, 404, {"X-Error-Code": "RepoNotFound"})
 
     do_POST = do_GET
+
+    def fails(self, outage):
+        """The file holds a status, and gains a line for each request that got it."""
+        status, *failed = outage.read_text().splitlines()
+        if failed.count(request := f"{self.path} {self.headers['Range']}") >= FAILURES:
+            return False
+        with outage.open("a") as log:
+            log.write(f"{request}\n")
+        self.reply({}, int(status))
+        return True
 
     def whole(self, _, path):
         """It takes no ranges, and says nothing of a file's version."""

@@ -4,13 +4,14 @@ import gzip
 import json
 import pickle
 import uuid
+from datetime import timedelta
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from pipelines.errors import InputError
-from pipelines.remote import Unreachable
+from pipelines.remote import Refused, Unreachable
 from tests.pipelines.sources.servers import OWNER, serving
 from tests.support import batch_of, dataset, free_port, lines_of, texts, write_lines
 
@@ -26,6 +27,7 @@ def site(tmp_path, monkeypatch, files):
     pq.write_table(pa.table({"text": lines}), folder / "all.parquet", row_group_size=9)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "copies"))
     monkeypatch.setattr("pipelines.dataset.PIECE_BYTES", 3000)
+    monkeypatch.setattr("pipelines.retries.FIRST_PAUSE_SECONDS", 0.001)
     with serving(folder.parent) as url:
         monkeypatch.setenv("HF_ENDPOINT", url)
         monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
@@ -79,12 +81,39 @@ def test_a_wrong_address_is_named(site, scheme, ending, message):
         texts(site[1][scheme] + ending)
 
 
-def test_a_web_page_a_broken_download_and_a_dead_server_are_no_corpus(site):
+def test_a_web_page_and_a_broken_download_are_no_corpus(site, monkeypatch):
+    monkeypatch.setattr("pipelines.retries.PATIENCE_SECONDS", 0)
     web = site[1]["web"]
     for address, message in (
         (f"{web}/text", "it is a web page"),
         (f"{web}/all.jsonl?cut=1", "could not be read"),
-        (f"http://127.0.0.1:{free_port()}/a.txt", "could not be read"),
     ):
         with pytest.raises(Unreachable, match=message):
             texts(address)
+
+
+def test_a_server_that_has_never_answered_is_not_waited_for(monkeypatch):
+    pauses = []
+    monkeypatch.setattr("pipelines.retries.time.sleep", pauses.append)
+    with pytest.raises(Unreachable, match="Check the address"):
+        texts(f"http://127.0.0.1:{free_port()}/a.txt")
+    assert len(pauses) == 2
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("scheme", ["web", "hf", "gs"])
+def test_an_outage_is_waited_out(site, files, monkeypatch, scheme, status):
+    # The clients' own retries would only slow the test.
+    monkeypatch.setattr("pipelines.remote._GOOGLE_RETRIES", timedelta(milliseconds=1))
+    monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)
+    outage = write_lines(site[0].parent / "outage", [status])
+    assert texts(f"{site[1][scheme]}/all.jsonl") == lines_of(files / "train.txt")
+    assert len(lines_of(outage)) > 3
+
+
+@pytest.mark.parametrize("scheme", ["web", "hf", "gs"])
+def test_a_refusal_is_not_retried(site, scheme):
+    outage = write_lines(site[0].parent / "outage", [403])
+    with pytest.raises(Refused, match="your access"):
+        texts(f"{site[1][scheme]}/all.jsonl")
+    assert len(set(lines_of(outage))) == len(lines_of(outage))
