@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from orchestrator.inputs import training_order
 from orchestrator.run_folder import RunFolder
 from orchestrator.spec import Branch, Job, flatten
+from orchestrator.tasks import Task
 from orchestrator.terminal import Terminal
 from pipelines.cache import Corpus
 from pipelines.errors import InputError, listing
@@ -33,8 +34,9 @@ def parent_of(branch: Branch) -> RunFolder:
     return parent
 
 
-def require_fit(job: Job, parent: RunFolder, digests: Mapping[str, str]) -> None:
+def require_fit(task: Task, parent: RunFolder, digests: Mapping[str, str]) -> None:
     """`digests` are of as many of the job's inputs as are known."""
+    job = task.job
     before, now, record = parent.settings(), flatten(job.to_plain()), parent.record()
     assert record
     changed = [

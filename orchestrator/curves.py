@@ -2,7 +2,9 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
+from orchestrator.training.journal import TOTALS
 from orchestrator.training.reports import Row
 
 LOG_EVERY = 10
@@ -20,6 +22,9 @@ class Curves:
 
     def add(self, row: Row) -> dict[str, float]:
         """The metrics that this row completes, often none."""
+        if TOTALS in row:
+            self._load_totals(row[TOTALS]["curves"])
+            return {}
         metrics = {}
         if "train" in row:
             self._add_step(row["train"])
@@ -32,9 +37,24 @@ class Curves:
         aside = ((kind, row.get(kind, {})) for kind in ("best", "system"))
         return metrics | {f"{kind}/{name}": v for kind, some in aside for name, v in some.items()}
 
+    def totals(self) -> dict[str, Any]:
+        """Return all that the rows so far have added up to, as plain data."""
+        sums = {"run": self._run, "steady": self._steady, "recent": self._recent}
+        return sums | {"sources": self._sources, "latest": self.latest, "last": self._last}
+
+    def _load_totals(self, totals: dict[str, Any]) -> None:
+        self._run = Counter(totals["run"])
+        self._steady = Counter(totals["steady"])
+        self._recent = Counter(totals["recent"])
+        self._sources = Counter(totals["sources"])
+        self.latest = totals["latest"]
+        self._last = totals["last"]
+
     def _add_step(self, result: Row) -> None:
         sums = {key: result[key] for key in ("targets", "tokens", "padding", "seconds", "waited")}
         sums |= {"steps": 1, "loss": (result["loss"] or 0) * result["targets"]}
+        if result.get("aux_loss") is not None:
+            sums |= {"aux_loss": result["aux_loss"], "aux_steps": 1}
         if "flops" in result:  # A run from format 1 may begin without them.
             worker_seconds = result["seconds"] * result["workers"]
             sums |= {"flops": result["flops"], "worker_seconds": worker_seconds}
@@ -48,6 +68,8 @@ class Curves:
     def _point(self) -> dict[str, float]:
         run, recent, self._recent = self._run, self._recent, Counter()
         loss = {"train/loss": recent["loss"] / recent["targets"]} if recent["targets"] else {}
+        if recent["aux_steps"]:
+            loss["train/aux_loss"] = recent["aux_loss"] / recent["aux_steps"]
         return loss | {
             "train/lr": self._last["lr"],
             "train/grad_norm": self._last["grad_norm"],

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from orchestrator.spec import readable
+from orchestrator.run_folder import RunFolder
+from orchestrator.spec import Job, readable
 from orchestrator.tasks import Task
 from orchestrator.user_task import code_digest
 from pipelines.cache import Corpus
@@ -19,10 +20,24 @@ def input_digests(task: Task, corpora: dict[str, Corpus]) -> dict[str, str]:
         digests["mixture"] = digest(shares, [one.blocks for one in corpora["train"].sources])
     digests["tokenizer"] = digest(task.tokenizer.get_vocab())
     if job.model.pretrained:
-        digests["model.pretrained"] = _model_digest(job.model.pretrained)
+        digests["model.pretrained"] = _recorded_digest(job) or _model_digest(job.model.pretrained)
     if ":" in job.task.type:
         digests["task.file"] = code_digest(task)
     return digests
+
+
+def _recorded_digest(job: Job) -> str | None:
+    """Return the digest of the first weights, if a checkpoint has taken their place."""
+    keeper = RunFolder(job.folder)
+    if job.branch and not keeper.has_results:
+        keeper = RunFolder(job.branch.run)
+    record = keeper.record()
+    if not (record and keeper.has_saved):
+        return None
+    # Without a copy, a parent run still has the same config and tokenizer after an extension.
+    stored = record.job["model"].get("pretrained")
+    is_same_run = stored == job.model.pretrained and str(stored).endswith("/model")
+    return record.inputs.get("model.pretrained") if job.model.copy_at or is_same_run else None
 
 
 def _model_digest(location: str) -> str:

@@ -11,14 +11,18 @@ from orchestrator.inputs import Inputs, evaluation_feeds, few_examples
 from orchestrator.mending import mending_the_cache
 from orchestrator.model_files import write_model_files
 from orchestrator.model_trial import try_model
+from orchestrator.own_settings import as_begun
 from orchestrator.plan import Plan, with_defaults
 from orchestrator.recovery import train_to_the_end
 from orchestrator.results import say_malformed
-from orchestrator.run_folder import Record, RunFolder
+from orchestrator.resuming import resume_step
+from orchestrator.run_changes import refuse_changes
+from orchestrator.run_folder import PENDING, RunFolder
 from orchestrator.run_page import introduce, show_data
+from orchestrator.run_start import begin, identity_of, note_identity, require_recorded_batches
 from orchestrator.signals import Stop, stop_request
 from orchestrator.spec import NAMES_A_FOLDER, Job, Tracking
-from orchestrator.summary import PENDING, Summary
+from orchestrator.summary import Summary
 from orchestrator.terminal import Terminal, quiet_libraries
 from orchestrator.tracking import Address
 from orchestrator.training.loop import Assignment
@@ -27,7 +31,6 @@ from pipelines.errors import InputError
 from pipelines.feed import Feed
 from pipelines.local_copies import growing
 from pipelines.remote import S3Path
-from pipelines.storage import write_text
 
 _WATCHED_EXAMPLES = 8
 
@@ -35,7 +38,9 @@ _WATCHED_EXAMPLES = 8
 def check_job(job: Job) -> dict[str, Any]:
     """Refuses what it can in seconds, and returns the statistics of a sample of the data."""
     _require_a_place(job)
-    statistics = _checked(inputs := Inputs.sampled(job), terminal := Terminal())
+    terminal = Terminal()
+    inputs = Inputs.sampled(as_begun(job))
+    statistics = _checked(inputs, terminal)
     say_malformed(statistics, terminal)
     for note in inputs.task.notes:
         terminal.say(note)
@@ -46,7 +51,7 @@ def prepare_job(job: Job) -> dict[str, Any]:
     """Fills the token cache, and returns the data's statistics."""
     with ray_job.settled(job) as job:
         _require_a_place(job)
-        inputs = Inputs.of(job, terminal := Terminal())
+        inputs = Inputs.of(as_begun(job), terminal := Terminal())
         inputs.glance(terminal)
         with (
             Connection(job.cache, terminal) as ray,
@@ -62,7 +67,9 @@ def run_job(job: Job) -> dict[str, Any]:
     terminal = Terminal()
     with ray_job.settled(job) as job:
         _require_a_place(job)
-        _checked(inputs := Inputs.of(job, terminal), terminal)  # before the wait for Ray
+        job = as_begun(job)
+        inputs = Inputs.of(job, terminal)
+        _checked(inputs, terminal)  # before the wait for Ray
         with (
             RunFolder(job.folder).claim() as confirm,
             Connection(job.folder, terminal) as ray,
@@ -79,27 +86,34 @@ class Run:
     def __init__(
         self, inputs: Inputs, cluster: Cluster, confirm: Confirm, terminal: Terminal
     ) -> None:
-        self._inputs, self._cluster, self._confirm = inputs, cluster, confirm
-        self._terminal, self._folder = terminal, (folder := RunFolder(inputs.job.folder))
+        self._inputs = inputs
+        self._cluster = cluster
+        self._confirm = confirm
+        self._terminal = terminal
+        self._folder = folder = RunFolder(inputs.job.folder)
         self._plan = plan = Plan.of(inputs, inputs.corpora(cluster.map, terminal), terminal)
-        job, earlier, digests = (
-            plan.task.job,
-            folder.record(),
-            input_digests(plan.task, plan.corpora),
-        )
-        folder.refuse_changes(job, digests)
+        job = plan.task.job
+        digests = input_digests(plan.task, plan.corpora)
+        refuse_changes(job, digests)
         if job.branch and not folder.has_results:
-            branches.require_fit(job, branches.parent_of(job.branch), digests)
-        self._identity = folder.identity_for(job, digests)
-        self._goes_on = bool(earlier and earlier.id == self._identity)
-        self.is_finished = folder.is_finished_at(plan.steps)
-        if self.is_finished:
-            return
-        cluster.require_workers()
-        columns, order = inputs.datasets["train"].columns, plan.order.bookmark()
-        folder.begin(job, Record(self._identity, plan.first_steps, digests, columns, order))
-        for key, definition in inputs.trained_tokenizers.items():
-            write_text(folder.trained_tokenizer(key), definition)
+            branches.require_fit(plan.task, branches.parent_of(job.branch), digests)
+
+        earlier = folder.record()
+        self._identity = identity_of(plan, digests)
+        self._is_new = not earlier or earlier.id != self._identity.id
+        self._goes_on = folder.has_results or not self._is_new
+        self.is_finished = self._has_finished()
+        self._resumes_from = 0 if self.is_finished else resume_step(folder, terminal)
+        if not self.is_finished:
+            require_recorded_batches(plan, self._resumes_from)
+            cluster.require_workers()
+        if self._is_new and folder.has_results:
+            terminal.say(f"{folder.path} is a copy of a run, so it gets an MLflow run of its own.")
+            folder.write_summary(folder.summary() | {"mlflow_run_id": None, PENDING: True})
+        if not self.is_finished:
+            begin(inputs, plan, digests, self._identity)
+        elif not self.is_idle:
+            note_identity(folder, self._identity)
 
     @property
     def is_idle(self) -> bool:
@@ -107,6 +121,15 @@ class Run:
         stored, name = self._folder.summary(), self._inputs.job.tracking.register_as
         is_registered = name is None or name in stored.get("registered", {})
         return self.is_finished and is_registered and PENDING not in stored
+
+    def _has_finished(self) -> bool:
+        summary = self._folder.summary()
+        is_at_its_end = summary.get("out_of_patience") or summary.get("steps") == self._plan.steps
+        if not (self._goes_on and summary.get("status") == "finished" and is_at_its_end):
+            return False
+        if file := self._folder.damaged_model_file():
+            self._terminal.say(f"{file} is damaged or missing, so the model is exported again.")
+        return not file
 
     def finish(self, stop: Stop, study: Address | None = None) -> dict[str, Any]:
         """Does what is left, and returns the summary."""
@@ -119,7 +142,7 @@ class Run:
             terminal.say(f"{folder.path} is finished. {ended}")
         if self.is_idle:
             return folder.summary()
-        address = Address.of(plan.task.job, self._identity, study)
+        address = Address.of(plan.task.job, self._identity.id, study)
         with growing(folder.journal.path) as journal:
             summary = Summary(plan, address, journal, self._confirm, terminal, self._goes_on)
             introduce(summary.tracker, plan, None if study else self._inputs.preparation)
@@ -127,7 +150,7 @@ class Run:
                 show_data(summary.tracker, plan)
                 summary.catch_up()
                 return summary.content
-            with summary.running():
+            with summary.running(self._resumes_from):
                 mending_the_cache(
                     lambda: self._train(summary, stop),
                     terminal,
@@ -151,10 +174,12 @@ class Run:
         whole = Assignment(untracked, schedule, folder, 0, schedule.steps, watched)
 
         ledger.baselines = results.baselines(corpora["train"], feeds)
-        train_to_the_end(whole, feeds, self._cluster, ledger, stop, self._terminal)
-        results.conclude(step := ledger.monitor.step, best := folder.checkpoints.best(step))
+        best = train_to_the_end(whole, feeds, self._cluster, ledger, stop, self._terminal)
+        step = ledger.monitor.step
+        results.conclude(step, best)
         columns = self._inputs.datasets["train"].columns
         write_model_files(folder.model, plan, columns, best.step or step, results.metrics)
+        folder.note_export(step)
 
 
 def require_buckets(job: Job) -> None:
@@ -174,9 +199,11 @@ def _require_a_place(job: Job) -> None:
 def _checked(inputs: Inputs, terminal: Terminal) -> dict[str, Any]:
     """Most mistakes show here. Returns the statistics of a sample of the data."""
     job, folder = with_defaults(inputs), RunFolder(inputs.job.folder)
-    folder.refuse_changes(job)
+    refuse_changes(job)
+    if not folder.finished_steps:
+        resume_step(folder, terminal)
     if job.branch and not folder.has_results:
-        branches.require_fit(job, branches.parent_of(job.branch), {})
+        branches.require_fit(inputs.task.resolved(job), branches.parent_of(job.branch), {})
     statistics = inputs.glance(terminal)
     try_model(inputs.task)
     return statistics

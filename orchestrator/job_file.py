@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from orchestrator.run_place import at_its_place
 from orchestrator.spec import Job
 from orchestrator.user_task import file_beside
 from orchestrator.yaml_text import MAX_DEPTH, dump_yaml, parse_yaml
@@ -51,6 +52,8 @@ def read_tree(job: JobSource) -> tuple[Tree, Path]:
         return _plain(job), Path()
     file = given_place(str(job)) if "://" in str(job) else Path(str(job))
     tree = {"name": plain_name(file).stem} | read_mapping(file)
+    if file.name == "job.yaml" and (file.parent / "run.json").is_file():
+        tree = at_its_place(tree, file.parent)
     return tree, file.parent if isinstance(file, Path) else Path()
 
 
@@ -165,6 +168,8 @@ def _override(tree: dict[str, Any], key: str, value: Any, changes: Mapping[str, 
         # A copy, since a YAML alias may share this mapping with another key.
         tree[section] = tree = dict(inner)
     tree[next((known for known in tree if str(known) == last), last)] = value  # 0 is a key too
+    if key in ("model.pretrained", "model.architecture") and "model.revision" not in changes:
+        tree.pop("revision", None)  # which was of the other model
     for pair in ALTERNATIVES:
         if key in pair and value is not None:
             for other in pair - changes.keys():

@@ -2,20 +2,31 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 from orchestrator.curves import Curves
+from orchestrator.spec import Job
 from orchestrator.terminal import Terminal, Update, time_left
+from orchestrator.training.divergence import DivergenceWatch
+from orchestrator.training.journal import TOTALS
 from orchestrator.training.reports import Row
 
 
 class Monitor:
-    def __init__(self, steps: int, terminal: Terminal) -> None:
-        self._terminal, self._curves, self.step = terminal, Curves(steps), 0
+    def __init__(self, job: Job, terminal: Terminal) -> None:
+        self._terminal = terminal
+        self._curves = Curves(job.train.steps or 0)
+        self.watch = DivergenceWatch(job.branch.step + 1 if job.branch else 1, job.data.rotate)
+        self.step = 0
+        self.summed_up_at = 0  # the step of the last row of totals
         self._update: Update | None = None
 
     @property
     def metrics(self) -> dict[str, float]:
         return self._curves.latest
+
+    def totals(self) -> dict[str, Any]:
+        return {"curves": self._curves.totals(), "watch": self.watch.state()}
 
     @contextmanager
     def showing(self) -> Iterator[None]:
@@ -30,6 +41,10 @@ class Monitor:
     def add(self, row: Row) -> None:
         self.step = row["step"]
         self._curves.add(row)
+        self.watch.add(row)
+        if TOTALS in row:
+            self.watch.load_state(row[TOTALS]["watch"])
+            self.summed_up_at = self.step
         if not self._update:
             return
         if "note" in row:

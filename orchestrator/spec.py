@@ -1,6 +1,7 @@
 """A job's spec: every key, its default and its range."""
 
 import re
+from collections.abc import Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, cast
@@ -12,6 +13,7 @@ from pydantic import (
     Field,
     PlainSerializer,
     PlainValidator,
+    PrivateAttr,
     SerializeAsAny,
     Tag,
     field_serializer,
@@ -44,14 +46,17 @@ def _folder(given: Any) -> Place:
     return place(given)
 
 
+def is_hub_name(location: str) -> bool:
+    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", location))
+
+
 def located(name: str) -> str:
     """A file or folder's absolute path or S3 URI, or else a hub name as it is."""
     if isinstance(path := place(name), S3Path):
         return str(path)
     if (path / "run.json").is_file():
         return str(path / "model")
-    is_hub_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)
-    is_path = path.exists() or path.suffix.lower() in (".txt", ".json") or not is_hub_name
+    is_path = path.exists() or path.suffix.lower() in (".txt", ".json") or not is_hub_name(name)
     return str(path) if is_path else name
 
 
@@ -193,10 +198,19 @@ class Model(Section):
     """Keys of its `transformers` config. Vocabulary size and special ids come from the tokenizer. A
     pretrained model keeps its shapes."""
 
+    _copy_at: str | None = PrivateAttr(None)
+
+    @property
+    def copy_at(self) -> str | None:
+        """Where the run has its own copy of the config and the tokenizer, beside a checkpoint."""
+        return self._copy_at
+
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:
         if (self.architecture is None) == (self.pretrained is None):
             raise bad_key("architecture", "give either this key or model.pretrained.")
+        if self.revision and not is_hub_name(self.pretrained or ""):
+            raise bad_key("revision", "only a model on the hub has one. Remove the key.")
         return self
 
 
@@ -266,6 +280,12 @@ class Tracking(Section):
             raise ValueError("give a server or a database: http://HOST:5000, or sqlite:///FILE.")
         return uri
 
+    @model_validator(mode="after")
+    def _registers_what_it_logs(self) -> Self:
+        if self.register_as and not self.log_model:
+            raise bad_key("register", "it needs tracking.log_model. Remove one of the two keys.")
+        return self
+
     @field_serializer("uri")
     def _without_password(self, uri: str | None) -> str | None:
         return uri and hide_passwords(uri)
@@ -296,6 +316,9 @@ class Job(Section):
     train: Training = Training()
     cluster: ClusterOptions = ClusterOptions()
     tracking: Tracking = Tracking()
+
+    _copies: Mapping[str, str] = PrivateAttr({})
+    _as_given: "Job | None" = PrivateAttr(None)
 
     @field_validator("name")
     @classmethod
@@ -385,6 +408,25 @@ class Job(Section):
     @property
     def micro_tokens(self) -> int:
         return self.batch.micro_tokens or max(8192, self.longest_example)
+
+    @property
+    def copies(self) -> Mapping[str, str]:
+        """By key, where the run has its own copy of a tokenizer or of a model's config."""
+        return self._copies
+
+    @property
+    def as_given(self) -> "Job":
+        """This job before it took anything from its run."""
+        return self._as_given or self
+
+    def reading(self, copies: Mapping[str, str], given: "Job") -> "Job":
+        """Return this job, which stands for `given`, with its run's copies of inputs."""
+        model = self.model.model_copy()
+        model._copy_at = copies.get("model.pretrained")
+        job = self.model_copy(update={"model": model})
+        job._copies = copies
+        job._as_given = given.model_copy(update={"tracking": Tracking()})  # It may hold a password.
+        return job
 
     def to_plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_none=True)

@@ -9,17 +9,15 @@ from orchestrator.folder_lock import Confirm
 from orchestrator.ledger import Ledger
 from orchestrator.plan import Plan
 from orchestrator.results import Results
-from orchestrator.run_folder import RunFolder
+from orchestrator.run_folder import PENDING, RunFolder
 from orchestrator.terminal import Terminal
 from orchestrator.tracker import Tracker
 from orchestrator.tracking import Address
-from orchestrator.training.options import Schedule
+from orchestrator.training.divergence import Diverged
 from pipelines.local_copies import Growing
 
 if TYPE_CHECKING:
     from orchestrator.mlflow_entry import Entry
-
-PENDING = "mlflow_pending"
 
 
 class Summary:
@@ -35,10 +33,8 @@ class Summary:
         """`goes_on` is false if what the folder holds was of a run that this one replaces."""
         self._task, self._data, self._confirm = plan.task, plan.statistics, confirm
         self._folder, self._journal, job = RunFolder(plan.task.job.folder), journal, plan.task.job
-        self._terminal, schedule = terminal, Schedule.of(job.train)
-        self.ledger = Ledger(
-            self._folder, journal.path, schedule, terminal, self._note, self._count_start
-        )
+        self._terminal = terminal
+        self.ledger = Ledger(job, journal.path, terminal, self._note, self._count_start)
         self.results = Results(plan.task, self.ledger.journal, terminal)
         self.content = stored = self._folder.summary()
         self.tracker = Tracker(address, stored.get("mlflow_run_id"), terminal)
@@ -46,6 +42,7 @@ class Summary:
         was_cut_short = stored.get("status", "finished") != "finished"
         self._earlier_restarts = stored.get("restarts", 0) + was_cut_short if goes_on else 0
         self._is_closed, self._is_nested = False, bool(address.parent)
+        self._divergence: dict[str, int] = {}
 
     @property
     def _restarts(self) -> int:
@@ -53,10 +50,10 @@ class Summary:
         return int(self._earlier_restarts + max(0, self.ledger.starts - 1))
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        """However training ends, the summary and MLflow say so."""
-        checkpoints, status = self._folder.checkpoints, "failed"
-        self.ledger.rewind(checkpoints.latest())
+    def running(self, step: int) -> Iterator[None]:
+        """However training from the checkpoint of `step` ends, the summary and MLflow say so."""
+        status = "failed"
+        self.ledger.rewind(step)
         self._note()
         self.results.point_out_losses(self._data)
         self.tracker.start(self._take_id)
@@ -65,9 +62,11 @@ class Summary:
             status = "finished"
         except (KeyboardInterrupt, SystemExit):
             status = "stopped"
-            self._terminal.say(
-                f"Stopped. The same command goes on from step {checkpoints.latest()}."
-            )
+            step = self.ledger.checkpoint
+            self._terminal.say(f"Stopped. The same command goes on from step {step}.")
+            raise
+        except Diverged:
+            self._divergence = {"sound_step": self.ledger.sound_checkpoint()}
             raise
         finally:
             try:
@@ -106,6 +105,7 @@ class Summary:
                 "status": status,
                 "steps": self.ledger.monitor.step,
                 **results.choice,
+                **self._divergence,
                 "restarts": self._restarts,
                 "mlflow_run_id": self.content.get("mlflow_run_id"),
                 PENDING: True,
@@ -122,7 +122,9 @@ class Summary:
                 steps = self.content["steps"], self.content.get("best_step", 0)
                 for name, content in self.results.artifacts(*steps).items():
                     self.tracker.attach(name, content)
-                self.tracker.upload(self._send_model)
+                self.ledger.journal.forget_undone()
+                if self._task.job.tracking.log_model:
+                    self.tracker.upload(self._send_model)
         finally:
             has_all = self.tracker.close(status)
             with self.ledger.lock:

@@ -59,7 +59,10 @@ def case(name, folder):
     path = ROOT.parent / "shared" / "cases" / name
     if not path.exists():
         missing(f"needs ../shared/cases/{name}")
-    return shutil.copytree(path, folder / name, copy_function=shutil.copyfile)
+    copy = shutil.copytree(path, folder / name, copy_function=shutil.copyfile)
+    for inner in (copy, *copy.glob("*/")):
+        inner.chmod(0o755)
+    return copy
 
 
 def hub(name):
@@ -149,6 +152,18 @@ def joined(packing):
 def steps_of(run):
     """Each step's result, from the run's journal."""
     return [(r["step"], r["train"]) for r in RunFolder(run).journal.new_rows() if "train" in r]
+
+
+def contents_of(folder):
+    """Of each file, by its name there. The lock is no content."""
+    files = (file for file in folder.rglob("*") if file.is_file() and file.suffix != ".lock")
+    return {str(file.relative_to(folder)): file.read_bytes() for file in files}
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
 
 
 def assert_same_weights(run, other, tolerance=0.0):

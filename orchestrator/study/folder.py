@@ -3,16 +3,19 @@
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 from orchestrator.folder_lock import Confirm, locked
-from orchestrator.run_folder import RunFolder
+from orchestrator.run_folder import PENDING, RunFolder
+from orchestrator.run_identity import Identity
+from orchestrator.spec import Job
 from pipelines.errors import InputError
-from pipelines.places import Place, children
+from pipelines.places import Place, children, place
 from pipelines.storage import read_versioned, remove_partial, write_json
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class StudyRecord:
     # By a stage and the stages that it needs, each set of their runs that it has started from.
     origins: dict[str, list[Any]] = field(default_factory=dict)
     preparations: dict[str, Any] = field(default_factory=dict)  # by the key of what each made
+    place: str = ""  # where the folder lay when it last ran
+    former_place: str = ""  # where it was moved from
     format: int = FORMAT
 
     def generation(self, lineage: str, origin: Any) -> int:
@@ -60,6 +65,25 @@ class StudyFolder:
         except (ValueError, TypeError):
             raise InputError(f"{path} is damaged. Restore it, or choose another name.") from None
 
+    def record_here(self, job: Job) -> StudyRecord:
+        """Return the record for where the folder lies now. A copy of a study gets its own id."""
+        record = self.record()
+        stored = Identity(record.id, record.place or self._place_of_its_runs(), record.former_place)
+        identity = stored.at(self.path, job, _id_at)
+        moved = replace(record, **asdict(identity), format=FORMAT)
+        if identity.id != record.id:
+            self.write_summary(self.summary() | {"mlflow_run_id": None, PENDING: True})
+        if stored.place and identity.place != str(place(stored.place)):
+            self.write_record(moved)
+        return moved
+
+    def _place_of_its_runs(self) -> str:
+        """Format 1 did not note the study's own place."""
+        files = chain(self.path.glob("*/run.json"), self.path.glob("*/*/run.json"))
+        if not ((file := next(files, None)) and (record := RunFolder(file.parent).record())):
+            return ""
+        return f"{record.job['output']}/{record.job['name'].partition('/')[0]}"
+
     def write_record(self, record: StudyRecord) -> None:
         write_json(self.path / "study.json", asdict(record))
 
@@ -86,3 +110,7 @@ class StudyFolder:
                 runs = [f"{folder}/{run}" for name, run in best.items() if stage in (None, name)]
                 return f"The best of each stage: {', '.join(runs)}." if runs else None
         return None
+
+
+def _id_at(path: Place) -> str | None:
+    return StudyFolder(path).record().id if (path / "study.json").is_file() else None

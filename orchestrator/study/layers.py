@@ -19,6 +19,8 @@ def merged(base: Tree, layer: Tree) -> Tree:
         if given := {key for key in pair if value_at(layer, key) is not None}:
             others = [key for key in pair - given if value_at(base, key) is not None]
             base = without(base, *others, *["model.config"] * ("model.architecture" in others))
+    if any(value_at(layer, key) for key in ("model.pretrained", "model.architecture")):
+        base = without(base, "model.revision")
     if value_at(layer, "model.pretrained") is not None:
         base = without(base, "tokenizer")
     return _deeply(base, layer, "")

@@ -15,9 +15,12 @@ from orchestrator.input_digests import input_digests
 from orchestrator.inputs import Inputs, training_order
 from orchestrator.job import require_buckets
 from orchestrator.job_file import validated
+from orchestrator.own_settings import as_begun
 from orchestrator.plan import Plan, with_defaults
 from orchestrator.results import say_malformed
-from orchestrator.run_folder import Record, RunFolder
+from orchestrator.run_changes import refuse_changes
+from orchestrator.run_folder import RunFolder
+from orchestrator.run_record import Record
 from orchestrator.spec import Job
 from orchestrator.study.folder import StudyFolder
 from orchestrator.study.spec import Chosen, Point, Study
@@ -46,11 +49,14 @@ class SharedInputs:
         self._make, self._made = make, dict[str, Inputs]()
 
     def of(self, job: Job) -> Inputs:
+        job = as_begun(job)
         plain, free = job.to_plain(), ("name", "seed", "batch", "train", "tracking")
         rest = {key: value for key, value in plain.items() if key not in free}
         # A run that has trained its tokenizer keeps that one.
         kept = RunFolder(job.folder).has_results and isinstance(plain.get("tokenizer"), dict)
-        key = digest(str(rest), job.train.activation_checkpointing, job.name if kept else None)
+        key = digest(
+            str(rest), job.train.activation_checkpointing, sorted(job.copies), kept and job.name
+        )
         if key not in self._made:
             self._made[key] = self._make(job)
         return self._made[key].shared_with(job)
@@ -100,7 +106,7 @@ def rehearsed_plans(
                 order, _ = fresh.going_on(trunk.order.bookmark(), job.branch.step)
             plans[run.member.name] = plan = Plan.of(inputs, corpora, own, order)
             digests = input_digests(plan.task, corpora) if run.is_as_it_will_be else None
-            RunFolder(job.folder).refuse_changes(plan.task.job, digests)
+            refuse_changes(plan.task.job, digests)
         yield run, plan
 
 
@@ -119,14 +125,16 @@ class _Rehearsal:
         chosen = {stage: Chosen(self._usable(one), one.tree) for stage, one in parents.items()}
         job = validated(study.tree_of(point, member.name, chosen), "the job")
         inputs, folder = self._inputs.of(job), RunFolder(job.folder)
-        folder.refuse_changes(with_defaults(inputs))
-        if (stored := folder.summary()).get("status") == "finished" and folder.has_model:
+        refuse_changes(with_defaults(inputs))
+        if (stored := folder.summary()).get(
+            "status"
+        ) == "finished" and not folder.damaged_model_file():
             member.status, member.summary = "finished", stored
 
         trunk = self.runs[parents[name].point] if (name := needs.get("branch.run")) else None
         if job.branch and not folder.has_results:
             tokenizer = {"tokenizer": digest(inputs.task.tokenizer.get_vocab())}
-            branches.require_fit(inputs.job, self._trunk_of(job, trunk), tokenizer)
+            branches.require_fit(inputs.task, self._trunk_of(job, trunk), tokenizer)
         if (shared := id(inputs.datasets)) not in self._glances:
             self._glances[shared] = inputs.glance(self._terminal.of(member.name))
         standings.rankings[point] = ranking = Ranking.of(point.stage, inputs.task)
@@ -151,7 +159,7 @@ class _Rehearsal:
         folder, inputs = RunFolder(self._scratch / member.name), self.runs[member.point].inputs
         if not folder.record():
             task, tokenizer = inputs.task, {"tokenizer": digest(inputs.task.tokenizer.get_vocab())}
-            folder.begin(with_defaults(inputs), Record("", 0, tokenizer, {}, {}))
+            folder.begin(Record("", 0, tokenizer, {}, {}, with_defaults(inputs).to_plain()))
             for key, definition in inputs.trained_tokenizers.items():
                 write_text(folder.trained_tokenizer(key), definition)
             task.export_outline(Path(str(folder.model)))

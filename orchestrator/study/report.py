@@ -12,12 +12,11 @@ from orchestrator import markdown, ray_job
 from orchestrator.folder_lock import Confirm
 from orchestrator.markdown import code
 from orchestrator.plan import Plan
-from orchestrator.run_folder import RunFolder
+from orchestrator.run_folder import PENDING, RunFolder
 from orchestrator.run_page import DESCRIPTION, add_datasets, common_tags
 from orchestrator.study.folder import StudyFolder, StudyRecord
 from orchestrator.study.spec import Study
 from orchestrator.study.standings import Member, Standings
-from orchestrator.summary import PENDING
 from orchestrator.tasks import Table
 from orchestrator.terminal import Terminal, aligned
 from orchestrator.tracker import Tracker

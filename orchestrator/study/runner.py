@@ -52,7 +52,8 @@ def run_study(study: Study) -> dict[str, Any]:
         with rehearsal(study, terminal, sampled=False) as runs:
             confirm = stack.enter_context(folder.claim())
             ray = stack.enter_context(Connection(folder.path, terminal))
-            standings = Standings(study, record := folder.record())
+            record = folder.record_here(study.first_job)
+            standings = Standings(study, record)
             report = Report(study, record, standings, confirm, terminal)
             _prepare(runs, report, ray, terminal)
         standings.rankings = {run.member.point: run.ranking for run in runs}
@@ -149,6 +150,7 @@ class _Schedule:
 
         with self._report.ending(member, terminal, finishes=False), ExitStack() as claimed:
             inputs = self._inputs.of(job)
+            job = inputs.job
             confirm = claimed.enter_context(RunFolder(job.folder).claim())
             cluster = Cluster(job, inputs.first_files, self._ray, terminal, trains=True)
             self._report.note_origin(member)

@@ -19,18 +19,22 @@ class Best:
     awaits_evaluation: bool = False  # whether the checkpoint's own step has yet to be judged
 
     def after(self, step: int, metrics: Mapping[str, float], task: Task) -> Self:
-        if not (name := task.job.train.keep_best):
+        if not task.job.train.keep_best:
             return replace(self, awaits_evaluation=False)
-        score = (
-            metrics[name if name in metrics else SAMPLE + name]
-            * task.metric_signs[name.rpartition("/")[2]]
-        )
+        score = score_of(metrics, task)
         if self.step and score <= self.score:
             return replace(self, misses=self.misses + 1, awaits_evaluation=False)
         return type(self)(step, score)
 
     def exhausts(self, patience: int | None) -> bool:
         return patience is not None and self.misses >= patience
+
+
+def score_of(metrics: Mapping[str, float], task: Task) -> float:
+    """Return the metric that `train.keep_best` names, with a sign that makes higher better."""
+    name = str(task.job.train.keep_best)
+    value = metrics[name if name in metrics else SAMPLE + name]
+    return value * task.metric_signs[name.rpartition("/")[2]]
 
 
 def watched_metric(task: Task) -> str | None:

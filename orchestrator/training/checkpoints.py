@@ -19,16 +19,18 @@ from typing import Any, NamedTuple
 import safetensors.torch
 import torch
 
+from orchestrator.tensor_files import is_complete
 from orchestrator.training.best import Best
 from orchestrator.training.ranks import Ranks
 from pipelines.errors import JobError
-from pipelines.places import Place, children
+from pipelines.places import Place, children, side_by_side
 from pipelines.sources.records import group
 from pipelines.storage import read_sealed, remove, write_bytes, write_sealed
 
 FORMAT = 1
 _FILE_BYTES = 1 << 29
-_COMMIT, _DAMAGED = "commit.json", "damaged"
+_VERIFIED_BYTES = 1 << 28
+_COMMIT = "commit.json"
 
 
 class Rows(NamedTuple):
@@ -42,8 +44,16 @@ class Rows(NamedTuple):
 class DamagedCheckpoint(JobError):
     """Its arguments are the step, and the file."""
 
+    @property
+    def step(self) -> int:
+        return self.args[0]
+
+    @property
+    def file(self) -> Place:
+        return self.args[1]
+
     def __str__(self) -> str:
-        return f"{self.args[1]} is damaged or gone, and the run needs it. Restore it."
+        return f"{self.file} is damaged or gone, and the run needs it. Restore it."
 
 
 @dataclass(frozen=True)
@@ -51,14 +61,14 @@ class Checkpoints:
     folder: Place
 
     def steps(self) -> list[int]:
-        return sorted(step for step in self._begun() if self.has(step))
+        return sorted(step for step in self.begun() if self.has(step))
 
     def has(self, step: int) -> bool:
         return (self._path(step) / _COMMIT).exists()
 
     def latest(self) -> int:
         """The last step saved, or 0."""
-        return next(filter(self.has, sorted(self._begun(), reverse=True)), 0)
+        return next(filter(self.has, sorted(self.begun(), reverse=True)), 0)
 
     def best(self, step: int) -> Best:
         """As of the checkpoint of `step`, or of none for 0."""
@@ -99,10 +109,23 @@ class Checkpoints:
                     tensor, _, first = key.rpartition("@")
                     yield Rows(tensor, int(first), values)
 
-    def set_aside(self, step: int) -> None:
-        """It no longer counts, but its files stay until the run has passed it."""
-        write_bytes(self._path(step) / _DAMAGED, b"")
-        remove(self._path(step) / _COMMIT)
+    def flaw(self, step: int) -> Place | None:
+        """Return a file of that checkpoint that is missing or damaged, if there is one.
+
+        A large checkpoint is only tested for its files' lengths. Its workers verify the rest.
+        """
+        try:
+            checksums = self._commit(step)["files"]
+        except DamagedCheckpoint as damage:
+            return damage.file
+        files = [self._path(step) / name for name in checksums]
+        for file, is_sound in zip(files, side_by_side(is_complete, files), strict=True):
+            if not is_sound:
+                return file
+        if sum(file.stat().st_size for file in files) > _VERIFIED_BYTES:
+            return None
+        damaged = (f for f in files if self._sound(step, f.name, checksums[f.name]) is None)
+        return next(damaged, None)
 
     def adopt(self, other: "Checkpoints", step: int) -> None:
         """Copies that one's checkpoint, without its choice of a best step."""
@@ -113,21 +136,26 @@ class Checkpoints:
             write_bytes(self._path(step) / name, content)
         self.commit(step, files, asdict(Best()))
 
-    def prune(self, keep: int, wanted: Sequence[int] = ()) -> None:
-        """Leaves the `wanted`, the newest, and for each of those the best one that it knows."""
-        newest = self.steps()[-keep:]
-        kept = {*newest, *wanted}
-        for step in newest:
-            with suppress(DamagedCheckpoint):
-                kept.add(self.best(step).step)
-        for old in (step for step in self._begun() if step < newest[-1] and step not in kept):
-            remove(self._path(old) / _COMMIT)  # first, so that a kill leaves no half that counts
-            remove(self._path(old))
+    def prune(self, step: int, keep: int, wanted: Sequence[int]) -> None:
+        """Before `step`, leave only the `wanted`, the newest, and the best that those know.
 
-    def sweep(self) -> None:
-        """Removes what was never committed. Only while no worker is at work."""
-        for step in self._begun():
-            if not (self.has(step) or (self._path(step) / _DAMAGED).exists()):
+        Later ones are left alone: the run has gone back from them, as they could not be read.
+        """
+        newest = [earlier for earlier in self.steps() if earlier <= step][-keep:]
+        kept = {*newest, *wanted}
+        for earlier in newest:
+            with suppress(DamagedCheckpoint):
+                kept.add(self.best(earlier).step)
+        for old in self.begun():
+            if old < step and old not in kept:
+                # The commit goes first, so that a kill leaves no half that counts.
+                remove(self._path(old) / _COMMIT)
+                remove(self._path(old))
+
+    def sweep(self, spare: Sequence[int]) -> None:
+        """Remove what was never committed, but for the steps in `spare`."""
+        for step in self.begun():
+            if step not in spare and not self.has(step):
                 with suppress(OSError):  # A worker that is being killed may add a file.
                     remove(self._path(step))
 
@@ -143,7 +171,8 @@ class Checkpoints:
         except (FileNotFoundError, ValueError):
             raise DamagedCheckpoint(step, marker) from None
 
-    def _begun(self) -> list[int]:
+    def begun(self) -> list[int]:
+        """Return the steps that have a folder, whether or not it is committed."""
         names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in children(self.folder))
         return [int(name[1]) for name in names if name]
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from orchestrator.run_folder import MODEL_MARKER, RunFolder
+from orchestrator.exported_model import MODEL_MARKER
+from orchestrator.run_folder import RunFolder
 from orchestrator.tasks import Task
-from orchestrator.training.best import Best
 from orchestrator.training.checkpoints import Checkpoints
 from orchestrator.training.divergence import require_finite
 from orchestrator.training.evaluation import SAMPLE, ValidationSets, evaluate, samples
@@ -36,6 +36,7 @@ class Assignment:
     until: int  # the last step that these workers are fed
     watched: Examples | None = None  # of the validation data, whose predictions are kept
     micro_tokens: int | None = None  # in place of the job's, after running out of memory
+    best_step: int | None = None  # to export in place of the best, whose checkpoint is lost
 
 
 def train(
@@ -64,7 +65,7 @@ def train(
             evaluation = evaluate(task, model, sets, ranks)
             watched = assignment.watched
             rows = samples(task, model, watched, ranks) if ranks.leads and watched else []
-        require_finite(step, evaluation.metrics, outcome="stopped")
+        require_finite(step, evaluation.metrics)
         record(**asdict(evaluation), samples=rows, seconds=time.perf_counter() - started, **marks)
         return evaluation.metrics
 
@@ -101,23 +102,23 @@ def train(
                 break
             profiler.start_after(step)
     if finished := step == schedule.steps or best.exhausts(patience):
-        _return_to_best(step, learner, best, checkpoints, link)
+        _return_to(assignment.best_step or best.step or step, step, learner, checkpoints, link)
         if valid and (sampled or step == assignment.resume_from):
             validate(whole, exported=True)
         _export(learner, folder)
     link.post(Ended(finished))
 
 
-def _return_to_best(
-    step: int, learner: Learner, best: Best, checkpoints: Checkpoints, link: Link
+def _return_to(
+    best_step: int, step: int, learner: Learner, checkpoints: Checkpoints, link: Link
 ) -> None:
-    """Once the last step has been committed."""
+    """Load the weights of `best_step`, once the last `step` has been committed."""
     while learner.ranks.leads and step and not checkpoints.has(step):
         link.wants_pause()  # which ends the wait if the driver is gone
         time.sleep(0.05)
-    if best.misses:
+    if best_step != step:
         learner.ranks.any(False)  # The others wait for that commit here.
-        learner.load(checkpoints, best.step)
+        learner.load(checkpoints, best_step)
 
 
 def _export(learner: Learner, folder: RunFolder) -> None:

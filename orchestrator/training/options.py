@@ -48,6 +48,9 @@ class Training(Section):
     decay_steps: int | None = Field(None, ge=1)
     """The last steps, over which `wsd` falls. By default 30% of all, and no more than a branch
     takes itself."""
+    stop_on_divergence: bool = True
+    """Whether a training loss that [stays far above its lowest](faults.md#divergence) fails the
+    run."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """`auto` is bf16 where the [hardware has it](training.md#precision)."""
     activation_checkpointing: bool = False

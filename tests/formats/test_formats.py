@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import orchestrator
-from orchestrator import model_files, run_folder
+from orchestrator import model_files, run_record
 from orchestrator.inference import evaluate_run, predict
 from orchestrator.job_file import read_mapping
 from orchestrator.study import folder as study_folder
@@ -19,8 +19,9 @@ from pipelines.errors import InputError
 from tests.support import steps_of
 
 STORED = sorted(Path(__file__).parent.glob("[0-9]*"), key=lambda folder: int(folder.name))
+HALFWAY = sorted(Path(__file__).parent.glob("halfway-*/runs/[a-z]*/"))
 VERSIONS = {
-    "runs/stopped/run.json": run_folder.FORMAT,
+    "runs/stopped/run.json": run_record.FORMAT,
     "runs/stopped/checkpoints/*/commit.json": checkpoints.FORMAT,
     "runs/study/study.json": study_folder.FORMAT,
     "runs/.cache/shards/*.json": cache.FORMAT,
@@ -70,3 +71,28 @@ def test_what_a_later_release_stored_is_refused(expected, pattern):
     file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 99}))
     with pytest.raises(InputError, match="has format 99"):
         orchestrator.run(f"{Path(pattern).parts[1]}.yaml")
+
+
+@pytest.mark.parametrize("file", ["{}.yaml", "runs/{}/job.yaml"])
+@pytest.mark.parametrize("stored", HALFWAY, ids=lambda run: f"{run.parts[-3]}-{run.name}")
+def test_a_run_of_each_task_goes_on_with_its_own_batches_in_another_place(
+    stored, file, tmp_path, monkeypatch, output, capsys
+):
+    monkeypatch.chdir(shutil.copytree(stored.parents[1], tmp_path / "copy"))
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{output}/formats.db")
+    expected = json.loads(Path("expected.json").read_text())[stored.name]
+    summary = orchestrator.run(file.format(stored.name))
+    assert "Resuming from step 4" in capsys.readouterr().err
+    rows = [row for _, row in steps_of(Path("runs", stored.name))]
+    checksums, losses = zip(*expected["steps"], strict=True)
+    assert tuple(row["checksum"] for row in rows) == checksums
+    assert [row["loss"] for row in rows] == pytest.approx(losses, abs=1e-4)
+    assert summary["metrics"].get("valid/loss") == pytest.approx(expected["valid/loss"], abs=1e-4)
+    assert orchestrator.run(f"{stored.name}.yaml", ["train.steps=9"])["steps"] == 9
+
+
+def test_an_edit_of_a_stored_job_is_refused(expected):
+    file = Path("runs/stopped/job.yaml")
+    file.write_text(file.read_text().replace("seed: 1", "seed: 2"))
+    with pytest.raises(InputError, match="seed"):
+        orchestrator.run(file)

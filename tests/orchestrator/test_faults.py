@@ -15,6 +15,7 @@ import torch
 
 import orchestrator
 from orchestrator.faults import Fault, judge
+from orchestrator.inference import evaluate_run
 from orchestrator.run_folder import RunFolder
 from orchestrator.training.checkpoints import Checkpoints
 from orchestrator.training.learner import Learner
@@ -22,6 +23,8 @@ from pipelines.errors import InputError, JobError
 from tests.support import (
     assert_same_weights,
     before_step,
+    contents_of,
+    flip_a_bit,
     folder_of,
     lines_of,
     mlflow_client,
@@ -41,12 +44,6 @@ def assert_finishes_as(calm, job):
     orchestrator.run(job)
     assert_same_weights(folder_of(job), calm)
     assert [step for step, _ in steps_of(folder_of(job))] == list(range(1, 13))
-
-
-def flip_a_bit(path):
-    content = bytearray(path.read_bytes())
-    content[len(content) // 2] ^= 1
-    path.write_bytes(content)
 
 
 @pytest.fixture
@@ -160,14 +157,84 @@ def test_a_checkpoint_from_a_later_release_is_not_taken_for_a_damaged_one(job):
     assert marker.exists()
 
 
-def test_a_damaged_best_checkpoint_is_reported_and_costs_no_later_one(classifier):
-    classifier["train"] |= {"steps": 400, "evaluate_every": 1, "patience": 1}
+def test_a_damaged_best_checkpoint_gives_way_to_the_best_that_is_left(classifier, capsys):
+    classifier["train"] |= {"steps": 400, "evaluate_every": 1, "checkpoint_every": 1, "patience": 2}
     best = orchestrator.run(classifier)["best_step"]
-    (folder_of(classifier) / "summary.json").unlink()
-    flip_a_bit(*folder_of(classifier).glob(f"checkpoints/step-{best:08d}/rank-*"))
-    with pytest.raises(JobError, match="is damaged or gone, and the run needs it"):
-        orchestrator.run(classifier)
-    assert RunFolder(folder_of(classifier)).checkpoints.latest() == best + 1
+    run = RunFolder(folder_of(classifier))
+    losses = {
+        r["step"]: r["metrics"]["valid/loss"] for r in run.journal.new_rows() if "metrics" in r
+    }
+    (file,) = run.path.glob(f"checkpoints/step-{best:08d}/rank-*")
+    for expected in (min(best + 1, best + 2, key=losses.get), best):
+        flip_a_bit(file)  # The second flip restores it.
+        shutil.rmtree(run.model)
+        summary = orchestrator.run(classifier)
+        assert summary["best_step"] == expected
+        assert summary["metrics"]["valid/loss"] == pytest.approx(losses[expected])
+        assert evaluate_run(run.path, None)["valid/loss"] == pytest.approx(losses[expected])
+    assert capsys.readouterr().err.count(f"that of step {best}, is lost") == 1
+
+
+@contextmanager
+def away(files, tmp_path):
+    moves = [(file, tmp_path / f"away-{number}") for number, file in enumerate(files)]
+    assert moves
+    for file, elsewhere in moves:
+        file.rename(elsewhere)
+    yield
+    for file, elsewhere in moves:
+        elsewhere.rename(file)
+
+
+@pytest.mark.parametrize(
+    "pattern", ["checkpoints/*/rank-*", "checkpoints/*/commit.json", "checkpoints", "run.json"]
+)
+def test_with_no_readable_checkpoint_a_run_stops_and_changes_nothing(calm, job, tmp_path, pattern):
+    run_until(12, job)
+    before = contents_of(folder_of(job))
+    with away(list(folder_of(job).glob(pattern)), tmp_path):
+        for overrides in ([], ["train.steps=20"]):
+            with pytest.raises(InputError, match="Restore"):
+                orchestrator.run(job, overrides)
+    assert contents_of(folder_of(job)) == before
+    assert_finishes_as(calm, job)
+
+
+@pytest.mark.parametrize("pattern", ["rank-*", "commit.json"])
+def test_falling_back_to_an_earlier_checkpoint_can_be_undone(calm, job, tmp_path, capsys, pattern):
+    run_until(12, job)
+    with away(list(folder_of(job).glob(f"checkpoints/step-00000010/{pattern}")), tmp_path):
+        run_until(8, job, ["train.checkpoint_every=1", "train.keep_checkpoints=1"])
+    assert RunFolder(folder_of(job)).checkpoints.steps() == [7, 10]
+    assert_finishes_as(calm, job)
+    assert "Resuming from step 10." in capsys.readouterr().err
+    assert not RunFolder(folder_of(job)).undone_journal.exists()
+
+
+def test_workers_find_the_damage_in_a_checkpoint_too_large_for_the_driver(calm, job, monkeypatch):
+    monkeypatch.setattr("orchestrator.training.checkpoints._VERIFIED_BYTES", 0)
+    run_until(12, job)
+    files = list(folder_of(job).glob("checkpoints/*/rank-*"))
+    for file in files:
+        flip_a_bit(file)
+    with pytest.raises(InputError, match="no other checkpoint can be read"):
+        orchestrator.run(job)
+    for file in files:
+        flip_a_bit(file)
+    assert_finishes_as(calm, job)
+
+
+def test_a_restart_reads_only_the_end_of_the_journal(calm, job, monkeypatch, capsys):
+    """Its first lines are spoilt, which only a restart that read them could notice."""
+    monkeypatch.setattr("orchestrator.ledger.STEPS_BETWEEN_TOTALS", 4)
+    run_until(12, job)
+    lines = lines_of(journal := folder_of(job) / "metrics.jsonl")
+    write_lines(journal, ("garbage{" if json.loads(one)["step"] < 8 else one for one in lines))
+    metrics = orchestrator.run(job)["metrics"]
+    expected = RunFolder(calm).summary()["metrics"]
+    assert "damaged" not in capsys.readouterr().err
+    for name in ("train/tokens", "train/loss", "valid/unigram_loss"):
+        assert metrics[name] == expected[name]
 
 
 @contextmanager

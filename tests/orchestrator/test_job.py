@@ -160,7 +160,7 @@ def test_a_run_with_a_trained_tokenizer_outlives_its_cache_and_its_place(job, tm
 
 
 def test_a_run_that_failed_before_any_checkpoint_may_be_corrected(job, output):
-    with pytest.raises(JobError, match="stopped without saving"):
+    with pytest.raises(JobError, match="Step 2: the loss is nan"):
         orchestrator.run(job, ["train.lr=1e30"])
     folder = RunFolder(folder_of(job))
     failed = folder.summary()

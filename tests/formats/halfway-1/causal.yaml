@@ -1,0 +1,1 @@
+{"task": "causal_lm", "data": {"train": "chats.jsonl", "valid": "chats.jsonl", "max_length": 16}, "model": {"pretrained": "./base"}, "batch": {"examples": 8}, "train": {"steps": 8, "checkpoint_every": 4, "keep_checkpoints": 1, "precision": "fp32"}, "cluster": {"workers": 0}}
