@@ -1,50 +1,39 @@
-"""Kills a job's processes at random moments, and checks that it ends as a calm run does.
+"""Strikes a job with faults at random moments, and checks that it ends as a calm run does.
 
-    python -m benchmarks.fault_campaign --kills 24 --seed 1
+    python -m benchmarks.fault_campaign --faults 100 --with-ray 12 --seed 1
 
-Each run is `samestep run` on its own Ray, with two workers, dropout and an empty cache. A killed
-driver is started again with the same command; the job must get over the other kills by itself.
+Most faults hit runs without Ray, which start quickly. The others hit `samestep run` on its own Ray,
+with two workers, dropout and an empty cache. A driver that has ended is started again with the same
+command; the job must get over the other kills by itself.
 """
 
 import argparse
-import json
+import os
 import random
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 
-from jobs.python_help import paragraphs
+from benchmarks.fault_job import STEPS, Verdict, differences, outcome, write_job
+from benchmarks.faults_without_ray import without_ray
 from orchestrator.run_folder import RunFolder
-from orchestrator.tracking import local_uri
 
-STEPS = 300
-JOB = {
-    "name": "campaign",
-    "task": "masked_lm",
-    "data": {"train": "train.txt", "valid": 0.1, "max_length": 32},
-    "tokenizer": {"train": "wordpiece", "size": 400},
-    "model": {
-        "architecture": "bert",
-        "config": {
-            "hidden_size": 32,
-            "num_hidden_layers": 2,
-            "num_attention_heads": 2,
-            "intermediate_size": 64,
-        },
-    },
-    "batch": {"tokens": 512},
-    "train": {"steps": STEPS, "checkpoint_every": 25, "evaluate_every": 50},
-    "cluster": {"workers": 2},
-}
 TITLES = {"worker": "ray::RayTrainWorker", "data task": "ray::Map"}
+_WHAT_HITS = {
+    "driver": "SIGKILL of the driver",
+    "terminal": "SIGHUP to all processes",
+    "worker": "SIGKILL of a worker",
+    "data task": "SIGKILL of a data task",
+}
 MOMENTS = ("preparing", "starting", "training", "saving", "exporting")
 _KILLS_PER_RUN, _PATIENCE = 4, 900
 
@@ -56,19 +45,11 @@ class Kill(NamedTuple):
     delay: float = 0.0
 
 
-def write_job(folder: Path) -> Path:
-    """Its paths are relative to `folder`. An epoch has under 25 steps."""
-    folder.mkdir(parents=True)
-    (folder / "train.txt").write_text("\n".join(paragraphs()[:100]), "utf-8")
-    (job := folder / "job.yaml").write_text(json.dumps(JOB))
-    return job
-
-
 def draw_kills(draw: random.Random, count: int) -> list[Kill]:
     kills = []
     for moment in draw.choices(MOMENTS, weights=[2, 1, 2, 2, 1], k=count):
         absent = {"preparing": "worker", "exporting": "data task"}.get(moment)
-        victim = draw.choice([victim for victim in ("driver", *TITLES) if victim != absent])
+        victim = draw.choice([victim for victim in _WHAT_HITS if victim != absent])
         step = {"preparing": -1, "starting": 0, "exporting": STEPS}.get(moment)
         delay = draw.uniform(0, {"preparing": 0.5, "starting": 5}.get(moment, 0.01))
         kills.append(
@@ -106,7 +87,11 @@ class Storm:
         command = [sys.executable, "-m", "orchestrator", "run", self._job.name]
         with self.log.open("a") as log:
             self._driver = psutil.Popen(
-                command, cwd=self._job.parent, stdout=subprocess.DEVNULL, stderr=log
+                command,
+                cwd=self._job.parent,
+                stdout=subprocess.DEVNULL,
+                stderr=log,
+                process_group=0,
             )
         self._dead: list[psutil.Process] = []
 
@@ -118,8 +103,11 @@ class Storm:
             return False
         with suppress(psutil.NoSuchProcess):
             family = self._driver.children(recursive=True)
-            victims[kill.step % len(victims)].kill()
-            if kill.victim == "driver":
+            if kill.victim == "terminal":
+                os.killpg(self._driver.pid, signal.SIGHUP)
+            else:
+                victims[kill.step % len(victims)].kill()
+            if kill.victim not in TITLES:
                 self._driver.wait()
                 self._orphans += family
                 self._start()
@@ -137,7 +125,7 @@ class Storm:
         return None
 
     def _find(self, victim: str) -> list[psutil.Process]:
-        if victim == "driver":
+        if victim not in TITLES:
             return [self._driver]
         found = []
         with suppress(psutil.NoSuchProcess):
@@ -166,60 +154,44 @@ class Storm:
         return 0
 
 
-def outcome(folder: Path) -> dict[str, Any]:
-    """All that must not depend on the kills."""
-    from mlflow import MlflowClient
-
-    run, client = RunFolder(folder / "runs" / "campaign"), MlflowClient(local_uri(folder / "runs"))
-    tracked = client.search_runs([one.experiment_id for one in client.search_experiments()])
-    steps = (row for row in run.journal.new_rows() if "train" in row)
-    return {
-        "weights": (run.model / "model.safetensors").read_bytes(),
-        "steps": [(row["step"], row["train"]["checksum"], row["train"]["loss"]) for row in steps],
-        "MLflow's runs": [
-            (one.info.status, one.info.run_id == run.summary()["mlflow_run_id"]) for one in tracked
-        ],
-        "MLflow's history": sorted(
-            (key, point.step, None if key.startswith("perf/") else point.value)
-            for one in tracked
-            for key in one.data.metrics
-            if not key.startswith(("system/", "prepare/", "perf/restarts"))
-            for point in client.get_metric_history(one.info.run_id, key)
-        ),
-        "leftovers": [path.name for path in run.path.glob("**/*.partial")],
-    }
+def with_ray(draw: random.Random, count: int, scratch: Path) -> Iterator[Verdict]:
+    Storm(calm := scratch / "calm-with-ray").weather([])
+    expected = outcome(calm)
+    storms = []
+    while count > 0:
+        folder = Path(tempfile.mkdtemp(dir=scratch), "run")
+        storms.append(Storm(folder))
+        kills = storms[-1].weather(draw_kills(draw, min(count, _KILLS_PER_RUN)))
+        count -= len(kills)
+        faults = [f"{_WHAT_HITS[kill.victim]} on Ray" for kill in kills]
+        yield Verdict(faults, differences(outcome(folder), expected))
+    if survivors := [process for storm in storms for process in storm.survivors()]:
+        yield Verdict([], [f"{len(survivors)} processes that outlived their driver"])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--kills", type=int, default=24)
+    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--with-ray", type=int, default=12, help="How many of those.")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
 
-    draw, landed, failures = random.Random(options.seed), list[Kill](), 0
-    storms = []
+    draw = random.Random(options.seed)
+    verdicts = []
     with tempfile.TemporaryDirectory() as scratch:
-        Storm(calm := Path(scratch, "calm")).weather([])
-        expected = outcome(calm)
-        while len(landed) < options.kills:
-            folder = Path(tempfile.mkdtemp(dir=scratch), "run")
-            storms.append(Storm(folder))
-            landed += (kills := storms[-1].weather(draw_kills(draw, _KILLS_PER_RUN)))
-            differing = [name for name, found in outcome(folder).items() if found != expected[name]]
-            failures += bool(differing)
-            told = ", ".join(f"{kill.victim} while {kill.moment}" for kill in kills)
-            print(
-                f"{told}: {' and '.join(differing) + ' differ' if differing else 'same'}",
-                flush=True,
-            )
-    survivors = [process for storm in storms for process in storm.survivors()]
-    print(
-        f"{len(landed)} kills in {len(storms)} runs, of which {failures} differ from the calm one"
-    )
-    print(f"{len(survivors)} processes outlived their driver")
-    for field in ("victim", "moment"):
-        print(dict(Counter(getattr(kill, field) for kill in landed)))
-    sys.exit(bool(failures or survivors))
+        for campaign, count in (
+            (without_ray, options.faults - options.with_ray),
+            (with_ray, options.with_ray),
+        ):
+            for verdict in campaign(draw, count, Path(scratch)) if count else ():
+                verdicts.append(verdict)
+                told = " and ".join(verdict.differences) or "nothing"
+                print(f"{', '.join(verdict.faults)}: {told} differs", flush=True)
+    faults = Counter(fault for verdict in verdicts for fault in verdict.faults)
+    failures = sum(bool(verdict.differences) for verdict in verdicts)
+    print(f"{faults.total()} faults in {len(verdicts)} runs, of which {failures} lost something")
+    print(dict(faults.most_common()))
+    sys.exit(bool(failures))
 
 
 if __name__ == "__main__":
