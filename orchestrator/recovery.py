@@ -96,17 +96,13 @@ def _next_best(whole: Assignment, ledger: Ledger, flaws: Mapping[int, Place]) ->
 
 
 def _advice(whole: Assignment, ledger: Ledger) -> str:
-    """Say how to go on at a rate that is well under any at which the loss was still sound."""
-    schedule = whole.schedule
+    """Say how to go on: at a third of the rate, or at the model's default if that is lower."""
     if not ledger.monitor.step:
         return (
             "No update had been made, so the cause is in the first weights or the data, and not in "
             "train.lr."
         )
-    sound_through = ledger.monitor.watch.sound_through
-    has_held = sound_through > 1
-    highest_sound = schedule.lr(min(sound_through, schedule.warmup_steps or 1)) if has_held else 0
-    rate = max(highest_sound / 10, min(whole.task.default_lr, schedule.peak_lr / 3))
+    rate = min(whole.schedule.peak_lr / 3, whole.task.default_lr)
     lower = f"train.lr={rate:.1e}"
     if step := ledger.sound_checkpoint():
         return (
