@@ -13,15 +13,16 @@ from pathlib import Path
 from typing import Any
 
 import mlflow
-from filelock import FileLock
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 
+from orchestrator.mlflow_database import BESIDE_DATABASE, database_file, prepared
 from orchestrator.tasks import Table
 from orchestrator.tracking import Address
 
 _STATUS = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 _IDENTITY = "samestep.run"
+_LOGGED_THROUGH = "samestep.logged_through"
 _PARENT = "mlflow.parentRunId"
 _TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # or its page would show traces
 _MAX_VALUE = 6000
@@ -35,20 +36,16 @@ Point = tuple[int, Mapping[str, float]]
 class Entry:
     def __init__(self, address: Address, known_id: str | None = None) -> None:
         """Finds or makes it, and its parent. `known_id` may be an earlier run's."""
-        self._address, artifacts = address, address.artifacts
-        is_sqlite = address.uri.startswith("sqlite") and isinstance(artifacts, Path)
-        # Two jobs that create one SQLite database at once would both migrate it.
-        lock = FileLock(f"{artifacts.parent}/.mlflow.lock") if artifacts and is_sqlite else None
-        with _OPENING[address.uri], lock or nullcontext():
+        self._address = address
+        with _OPENING[address.uri], prepared(address.uri, address.artifacts):
             self.client = mlflow.MlflowClient(address.uri, registry_uri=_registry(address.uri))
             self._run = self._known(known_id, address.identity) or self._in_experiment(address)
         self.id: str = self._run.info.run_id
         self._status: str = self._run.info.status
         self.experiment_id: str = self._run.info.experiment_id
-        self._last_steps = {
-            key: max(point.step for point in self.client.get_metric_history(self.id, key))
-            for key in self._run.data.metrics
-        }
+        self.logged_through = int(self._run.data.tags.get(_LOGGED_THROUGH, -1))
+        """A step through which MLflow has every metric of the journal, or -1."""
+        self._last_steps: dict[str, int] | None = _last_steps(self._run)
 
     def set_status(self, status: str) -> None:
         """One that it has already keeps its time."""
@@ -100,15 +97,27 @@ class Entry:
         self.client.log_batch(self.id, params=params, tags=all_tags)
 
     def log(self, points: Iterable[Point]) -> None:
-        """Skips the steps that are there already. After a failure, open the entry anew."""
-        now, metrics = int(time.time() * 1000), []
+        """Skips the steps that are there already."""
+        last_steps = self._last_steps
+        if last_steps is None:
+            last_steps = _last_steps(self.client.get_run(self.id))
+        self._last_steps = None  # A call that fails may have stored any number of them.
+        now = int(time.time() * 1000)
+        metrics = []
         for step, values in points:
             for key, value in values.items():
-                if step > self._last_steps.get(key, -1):
-                    self._last_steps[key] = step
+                if step > last_steps.get(key, -1):
+                    last_steps[key] = step
                     metrics.append(Metric(key, value, now, step))
         if metrics:
-            self.client.log_batch(self.id, metrics=metrics)
+            self.client.log_batch(self.id, metrics=metrics, synchronous=True)
+        self._last_steps = last_steps
+
+    def mark_logged(self, step: int) -> None:
+        """Record that `log` has been given the whole journal through `step`, and has returned."""
+        if step > self.logged_through:
+            self.client.set_tag(self.id, _LOGGED_THROUGH, str(step), synchronous=True)
+            self.logged_through = step
 
     def attach(self, name: str, content: Any) -> None:
         """`content` is text, bytes or a matplotlib figure; for a JSON file, a table or plain data.
@@ -165,7 +174,8 @@ class Entry:
             experiment_id = experiment.experiment_id
         else:
             location = address.artifacts.as_uri() if address.artifacts else None
-            experiment_id = self.client.create_experiment(address.experiment, location, _TRAINING)
+            marks = _experiment_tags(address)
+            experiment_id = self.client.create_experiment(address.experiment, location, marks)
         tags = {_IDENTITY: address.identity}
         same = f"tags.`{_IDENTITY}` = '{address.identity}'"
         if found := self.client.search_runs([experiment_id], same):
@@ -173,6 +183,19 @@ class Entry:
         if address.parent:
             tags[_PARENT] = self._in_experiment(address.parent).info.run_id
         return self.client.create_run(experiment_id, start_time, tags, address.name)
+
+
+def _last_steps(run: Any) -> dict[str, int]:
+    """A run comes with each metric's point of the highest step."""
+    return {point.key: point.step for point in run.data.to_proto().metrics}
+
+
+def _experiment_tags(address: Address) -> dict[str, str]:
+    file = database_file(address.uri)
+    artifacts = address.artifacts
+    if file and isinstance(artifacts, Path) and artifacts.parent.resolve() == file.parent.resolve():
+        return _TRAINING | {BESIDE_DATABASE: ""}
+    return _TRAINING
 
 
 def _registry(uri: str) -> str | None:

@@ -1,10 +1,11 @@
 """A run's model in MLflow. Its files are stored once, and the registry only points to them."""
 
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
 from pathlib import Path
 
 from mlflow.entities import LoggedModelOutput
+from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
 from orchestrator.mlflow_entry import Entry
@@ -36,12 +37,26 @@ def log_model(entry: Entry, folder: Place, steps: int) -> str:
 
 def register(entry: Entry, model_id: str, name: str) -> int:
     """Returns its version."""
+    client = entry.client
     # Given models:/ID, a database's registry would look for it in the process's default store.
-    client, source = entry.client, entry.client.get_logged_model(model_id).artifact_location
-    with suppress(MlflowException):  # It exists; any other failure shows in the calls below.
+    source = client.get_logged_model(model_id).artifact_location
+    try:
         client.create_registered_model(name)
-    versions = client.search_model_versions(f"name = '{name}' AND run_id = '{entry.id}'")
-    same = next((one for one in versions if one.source == source), None)
-    return int(
-        (same or client.create_model_version(name, source, entry.id, model_id=model_id)).version
-    )
+    except MlflowException as error:
+        if "ALREADY_EXISTS" not in f"{error.error_code} {error}":
+            raise
+    for version in _versions(entry, name):
+        if version.source in (source, f"models:/{model_id}"):
+            return int(version.version)
+    return int(client.create_model_version(name, source, entry.id, model_id=model_id).version)
+
+
+def _versions(entry: Entry, name: str) -> Iterator[ModelVersion]:
+    """Unity Catalog takes no filter but the name."""
+    token = None
+    while True:
+        page = entry.client.search_model_versions(f"name = '{name}'", page_token=token)
+        yield from page
+        token = page.token
+        if not token:
+            return

@@ -37,8 +37,11 @@ class Address:
     @classmethod
     def of(cls, job: Job, identity: str, study: "Address | None" = None) -> Self:
         name = job.name.partition("/")[2] if study else job.name
-        store = tracking_uri(job), job.tracking.experiment, artifact_root(job)
-        return cls(*store, name, identity, study)
+        uri = tracking_uri(job)
+        experiment = job.tracking.experiment
+        if uri.startswith("databricks") and not experiment.startswith("/"):
+            experiment = f"/Shared/{experiment}"  # Its experiments are paths in the workspace.
+        return cls(uri, experiment, artifact_root(job), name, identity, study)
 
 
 def tracking_uri(job: Job) -> str:
@@ -71,12 +74,19 @@ def serve(output: Path, port: int) -> None:
     """Becomes an MLflow server on the local runs, reachable from this machine only."""
     if not (output / DATABASE).is_file():
         raise InputError(f"{output} holds no {DATABASE}. Run a job first, or name its output.")
+    from orchestrator.mlflow_database import follow_move
+
+    with suppress(sqlite3.Error):  # A folder that may only be read still shows its metrics.
+        follow_move(output / DATABASE, output / ARTIFACTS)
     Terminal().say(f"MLflow is starting. Ctrl-C ends it. Open {_runs_page(output, port)}")
     command = [sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}"]
     command += ["--workers=1", f"--backend-store-uri={local_uri(output)}"]
     command += [f"--artifacts-destination={output / ARTIFACTS}"]
-    quiet = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    os.execve(sys.executable, command, SETTINGS | quiet | os.environ)
+    settings = SETTINGS | {
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+        "PYTHONSAFEPATH": "1",  # Otherwise a file in the current folder could shadow a library.
+    }
+    os.execve(sys.executable, command, settings | os.environ)
 
 
 def _runs_page(output: Path, port: int) -> str:

@@ -162,6 +162,21 @@ def test_a_server_that_never_answers_holds_no_step_up(calm, job, monkeypatch):
     )
 
 
+def test_on_databricks_the_experiment_is_a_path_in_the_workspace(
+    calm, job, server, output, tmp_path, monkeypatch
+):
+    """Databricks speaks the same REST API as the server does."""
+    monkeypatch.setenv("DATABRICKS_HOST", f"http://127.0.0.1:{server}")
+    monkeypatch.setenv("DATABRICKS_TOKEN", "dummy")
+    monkeypatch.setenv("MLFLOW_ENABLE_DB_SDK", "false")
+    client = mlflow_client(output)
+    experiment = client.create_experiment("/Shared/served", tmp_path.as_uri())
+    summary = orchestrator.run(job, ["tracking.uri=databricks"])
+    assert "mlflow_pending" not in summary
+    assert client.get_run(summary["mlflow_run_id"]).info.experiment_id == experiment
+    assert tracked(job, output) == calm[1]
+
+
 def test_an_entry_whose_id_was_never_recorded_is_found_again(calm, output, tmp_path):
     run_until(3, job := calm[0] | {"name": tmp_path.name})
     (folder_of(job) / "summary.json").unlink()

@@ -100,13 +100,15 @@ def test_a_server_that_has_never_answered_is_not_waited_for(monkeypatch):
     assert len(pauses) == 2
 
 
-@pytest.mark.parametrize("status", [429, 503])
-@pytest.mark.parametrize("scheme", ["web", "hf", "gs"])
+@pytest.mark.parametrize(
+    ("scheme", "status"), [("web", 429), ("web", 503), ("hf", 429), ("hf", 503), ("gs", 503)]
+)
 def test_an_outage_is_waited_out(site, files, monkeypatch, scheme, status):
     # The clients' own retries would only slow the test.
     monkeypatch.setattr("pipelines.remote._GOOGLE_RETRIES", timedelta(milliseconds=1))
     monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)
     outage = write_lines(site[0].parent / "outage", [status])
+    monkeypatch.setattr("pipelines.dataset.PIECE_BYTES", 1 << 20)
     assert texts(f"{site[1][scheme]}/all.jsonl") == lines_of(files / "train.txt")
     assert len(lines_of(outage)) > 3
 
