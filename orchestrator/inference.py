@@ -4,6 +4,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,14 @@ from typing import Any
 import torch
 from pydantic import TypeAdapter, ValidationError
 
-from orchestrator.inputs import evaluation_feed, validation_sets
+from orchestrator.data_notes import STRAY_QUOTES
+from orchestrator.inputs import evaluation_feed, make_task, validation_sets
 from orchestrator.job_file import describe, given_place, source_keys
 from orchestrator.results import say_malformed, say_signatures
 from orchestrator.run_folder import RunFolder
 from orchestrator.spec import Job, Model
 from orchestrator.study.folder import StudyFolder
-from orchestrator.tasks import Task, find_task
+from orchestrator.tasks import Task
 from orchestrator.terminal import Terminal
 from orchestrator.tokenizer import open_tokenizer
 from orchestrator.training.evaluation import evaluate
@@ -25,7 +27,12 @@ from orchestrator.training.ranks import Ranks
 from pipelines.cache import Corpus, build
 from pipelines.dataset import Dataset
 from pipelines.errors import InputError
+from pipelines.labels import fold
+from pipelines.sources.delimited import joins_lines_by_guess
+from pipelines.sources.records import LABEL, Records
 from pipelines.sources.source import AnySource, Source
+from pipelines.sources.tagged import first_tags, opens_with_tag
+from pipelines.special_tokens import spelling, widest
 
 
 def evaluate_run(
@@ -34,7 +41,7 @@ def evaluate_run(
     terminal = Terminal()
     task, columns = _open_run(run, task_file, terminal)
     if data:
-        source = _source("DATA", data, task.job)
+        source = _source("DATA", source_keys(data, "DATA"), task.job)
         datasets = {"valid": Dataset.of("DATA", [source], task.job.task.fields, columns)}
     elif not (datasets := validation_sets(task.job, columns)):
         raise InputError(f"{run} has no data.valid. Name some: samestep evaluate RUN DATA.")
@@ -43,6 +50,8 @@ def evaluate_run(
     with tempfile.TemporaryDirectory() as scratch:
         sets = {}
         for split, dataset in datasets.items():
+            for note in dataset.passed_over():
+                terminal.say(note)
             corpus = Corpus.of(task.job.cache, dataset, recipe)
             corpus = build(corpus.cache if corpus.is_built() else Path(scratch), dataset, recipe)
             say_malformed({split: corpus.statistics}, terminal)
@@ -55,22 +64,70 @@ def evaluate_run(
 
 @torch.no_grad()
 def predict(run: Path | str, data: str, task_file: Path | None = None) -> Iterator[dict[str, Any]]:
-    task, columns = _open_run(run, task_file, terminal := Terminal())
-    unlabelled = task.job.task.questions
+    terminal = Terminal()
+    task, columns = _open_run(run, task_file, terminal)
+    keys = source_keys(data, "INPUT")
     with tempfile.TemporaryDirectory() as scratch:
-        if data == "-":
-            data = f"{scratch}/standard input"
-            with Path(data).open("wb") as copy:
+        if keys.get("path") == "-":
+            keys["path"] = f"{scratch}/standard input"
+            with Path(keys["path"]).open("wb") as copy:
                 shutil.copyfileobj(sys.stdin.buffer, copy)
         try:
-            dataset = Dataset.of("INPUT", [_source("INPUT", data, task.job)], unlabelled, columns)
+            dataset = _questions(_source("INPUT", keys, task.job), task, columns, terminal)
             model = task.load(Ranks.current().device).eval()
+            has_joined_lines = False
             for records in dataset.records():
                 for record in records.malformed:
                     terminal.say(f"Taken as empty: {record}")
-                yield from task.predict(model, records)
+                if not has_joined_lines:
+                    has_joined_lines = _point_out_joined_lines(records, terminal)
+                with spelling(records.file.special_tokens):
+                    results = list(task.predict(model, records))
+                yield from results
         except InputError as error:
             raise InputError(str(error).replace(f"{scratch}/", "")) from None
+
+
+def _questions(
+    source: Source, task: Task, columns: Mapping[str, str], terminal: Terminal
+) -> Dataset:
+    """Return the records to predict. Where a file can be read in two ways, the user is told."""
+    dataset = Dataset.of("INPUT", [source], task.job.task.questions, columns)
+    for note in dataset.passed_over():
+        terminal.say(note)
+    for file in filter(joins_lines_by_guess, dataset.files):
+        raise InputError(f"INPUT: {file.path} {STRAY_QUOTES}")
+    is_open = not source.format and dataset.files[0].format == "text" and LABEL in columns
+    if not is_open or not any(map(opens_with_tag, dataset.files)):
+        return dataset
+    # A tag that is a label is never text: it would show the model its answer.
+    labels = set(map(fold, getattr(task.recipe(training=False), "labels", ())))
+    if labels.isdisjoint(fold(tag) for file in dataset.files for tag in first_tags(file)):
+        terminal.say(
+            "INPUT: its <<<tags>>> are not this model's labels, so each line is read as text. "
+            "For tagged records, write {path: ..., format: tagged}."
+        )
+        return dataset
+    terminal.say(
+        "INPUT: it is read as tagged records, each of which runs to the next <<<label>>>. "
+        "For a record a line, write {path: ..., format: text}."
+    )
+    return replace(dataset, files=tuple(replace(file, format="tagged") for file in dataset.files))
+
+
+def _point_out_joined_lines(records: Records, terminal: Terminal) -> bool:
+    """Name the first cell of a table that holds several lines. Return whether there is one."""
+    file = records.file
+    if file.format not in ("csv", "tsv") or file.quotes:
+        return False
+    for place, *texts in zip(records.places, *records.texts, strict=True):
+        if any("\n" in text for text in texts):
+            terminal.say(
+                f"{file.name}, {records.name_place(place)}: quotes join several lines into one "
+                "record. If they are text, write {path: ..., quotes: false}."
+            )
+            return True
+    return False
 
 
 def _open_run(
@@ -89,16 +146,19 @@ def _open_run(
     exported = {"model": Model(pretrained=str(folder.model)), "tokenizer": None}
     job = folder.job(task_file).model_copy(update=exported)
     tokenizer = open_tokenizer(str(folder.model), "model")
-    return find_task(job.task.type, job.task.file)(job, tokenizer), record.columns
+    return make_task(job, tokenizer), record.columns
 
 
-def _source(name: str, given: str, job: Job) -> Source:
-    """`given` is a source's mapping, or a path. One that the job names is read as the job did."""
-    plain = source_keys(given, name)
-    is_mapping = plain != {"path": given}
+def _source(name: str, keys: dict[str, Any], job: Job) -> Source:
+    """Return a source with the training data's conventions, or as the job names that path."""
+    inherited = {
+        "special_tokens": widest(source.special_tokens for source in job.data.train),
+        "class_labels": job.data.train[0].class_labels,
+    }
     try:
-        source: Source = TypeAdapter(AnySource).validate_python(plain)
+        source: Source = TypeAdapter(AnySource).validate_python(inherited | keys)
     except ValidationError as error:
         raise InputError(describe(name, error)) from None
-    known = (own for own in job.data.sources if own.path == source.path and not is_mapping)
+    is_a_path = keys.keys() == {"path"}
+    known = (own for own in job.data.sources if is_a_path and own.path == source.path)
     return next(known, source)

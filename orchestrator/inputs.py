@@ -9,26 +9,32 @@ from typing import Any, Self
 
 import numpy as np
 
+from orchestrator.data_notes import likely_copies, overlap_note, reading_notes
 from orchestrator.job_tokenizer import TokenizerWish, tokenizer_of
 from orchestrator.mending import mending_the_cache
+from orchestrator.run_folder import RunFolder
 from orchestrator.spec import Job
 from orchestrator.tasks import Task, find_task
 from orchestrator.terminal import Terminal
-from orchestrator.tokenizer import require_exportable
+from orchestrator.tokenizer import StockTokenizer, require_exportable
 from orchestrator.training.evaluation import SAMPLE
 from pipelines.cache import Corpus, Mapper, prepare, require_examples
-from pipelines.dataset import Dataset, Share
+from pipelines.dataset import PIECE_BYTES, Dataset, Share
 from pipelines.draws import Draws, mix
 from pipelines.errors import InputError
 from pipelines.feed import Feed
 from pipelines.order import Order
+from pipelines.overlap import sampled_overlap, whole_overlap
 from pipelines.places import Place
 from pipelines.recipes import Examples, Recipe
+from pipelines.sources.records import Records
 from pipelines.sources.source import Source
+from pipelines.special_tokens import spelling, widest
 from pipelines.storage import write_text
 from pipelines.tally import Tally
 
 _EVALUATION_STEP_TOKENS = 1 << 16
+_READ_BY_THE_DRIVER = 4 * PIECE_BYTES  # in less time than Ray takes to start its tasks
 _HIGH_UNKNOWN_RATE, _USELESS_UNKNOWN_RATE = 0.1, 0.95
 
 
@@ -39,6 +45,8 @@ class Inputs:
     task: Task
     trained_tokenizers: dict[str, str]  # by the job's key, the text of each tokenizer.json
     work: Counter[str] = field(default_factory=Counter)  # that filling the cache has taken
+    is_sampled: bool = False  # whether the command reads only the start of the data
+    compared: set[str] = field(default_factory=set)  # the sets whose overlap has been reported
 
     @classmethod
     def of(cls, job: Job, terminal: Terminal) -> Self:
@@ -56,7 +64,8 @@ class Inputs:
     @classmethod
     def sampled(cls, job: Job) -> Self:
         """Quick, and writes nothing: a tokenizer that is still to be trained sees a sample."""
-        return cls._of(job, lambda _, wish: wish.fit_to(wish.data.glance()))
+        inputs = cls._of(job, lambda _, wish: wish.fit_to(wish.data.glance()))
+        return replace(inputs, is_sampled=True)
 
     @classmethod
     def _of(cls, job: Job, train: Callable[[Job, TokenizerWish], str]) -> Self:
@@ -65,7 +74,7 @@ class Inputs:
         datasets |= validation_sets(job, datasets["train"].columns)
         job = job.model_copy(update={"task": job.task.completed(datasets["train"])})
         tokenizer, trained = tokenizer_of(job, datasets["train"], partial(train, job))
-        task = find_task(job.task.type, job.task.file)(job, tokenizer)
+        task = make_task(job, tokenizer)
         if job.model.architecture and not job.data.synthetic:
             require_exportable(tokenizer, job.model.architecture)
         return cls(job, datasets, task, trained)
@@ -97,7 +106,8 @@ class Inputs:
 
     def glance(self, terminal: Terminal) -> dict[str, Any]:
         """The statistics of the start of each data set. Says what looks wrong in them."""
-        statistics, training = {}, {file.paths for file in self.datasets["train"].files}
+        statistics = {}
+        sources = {"train": self.job.data.train} | self.job.data.validation
         for split, data in self.datasets.items():
             statistics[split] = _tally(data, self.recipe(split)).report()
             unknown = statistics[split]["unknown_rate"]
@@ -106,11 +116,14 @@ class Inputs:
                 raise InputError(f"{misfit} Use one that was made for this text.")
             if unknown > _HIGH_UNKNOWN_RATE:
                 terminal.say(misfit)
-            for file in (file for file in data.files if len(set(file.paths)) < len(file.paths)):
-                terminal.say(f"{data.name}: {file.path} is both the source and the target.")
-            seen = [file.path for file in data.files if file.paths and file.paths in training]
-            if seen and split != "train" and not data.share and self.job.train.steps != 0:
-                terminal.say(f"{data.name}: {seen[0]} is in data.train too, so it is not held out.")
+            if split == "train" or not data.share:
+                for note in reading_notes(data, sources[split]):
+                    terminal.say(note)
+        if self.is_sampled:
+            for valid in self._may_overlap():
+                overlap = sampled_overlap(valid, likely_copies(self.datasets["train"], valid))
+                if overlap.copies:
+                    terminal.say(overlap_note(valid.name, overlap, is_sampled=True))
         return statistics
 
     def corpus(self, split: str, mapper: Mapper, terminal: Terminal) -> Corpus:
@@ -134,7 +147,41 @@ class Inputs:
         return corpus
 
     def corpora(self, mapper: Mapper, terminal: Terminal) -> dict[str, Corpus]:
-        return {split: self.corpus(split, mapper, terminal) for split in self.datasets}
+        corpora = {split: self.corpus(split, mapper, terminal) for split in self.datasets}
+        if not RunFolder(self.job.folder).has_results:  # or else its first start has said it
+            self._point_out_overlaps(mapper, terminal)
+        return corpora
+
+    def _may_overlap(self) -> list[Dataset]:
+        """Return the validation sets that can hold copies of what the model is trained on."""
+        data = self.job.data
+        is_split_apart = isinstance(data.valid, float) and data.split_by == "normalized"
+        if is_split_apart or data.synthetic or self.job.train.steps == 0:
+            return []
+        return [self.datasets[split] for split in data.validation]
+
+    def _point_out_overlaps(self, mapper: Mapper, terminal: Terminal) -> None:
+        train = self.datasets["train"]
+
+        def search(function: Callable[[Any], Any], tasks: Any) -> Iterable[Any]:
+            if sum(file.size for file in train.files) <= _READ_BY_THE_DRIVER:
+                return map(function, tasks)
+            results = mapper(function, tasks)
+            return terminal.track("Looking for validation records", results, len(tasks))
+
+        for valid in self._may_overlap():
+            if valid.name in self.compared:
+                continue
+            self.compared.add(valid.name)
+            overlap = whole_overlap(self.job.cache, valid, train, search)
+            if overlap.copies:
+                terminal.say(overlap_note(valid.name, overlap, is_sampled=False))
+
+
+def make_task(job: Job, tokenizer: StockTokenizer) -> Task:
+    """Return the job's task, which reads text that has no source as the training data is read."""
+    with spelling(widest(source.special_tokens for source in job.data.train)):
+        return find_task(job.task.type, job.task.file)(job, tokenizer)
 
 
 def validation_sets(job: Job, columns: Mapping[str, str]) -> dict[str, Dataset]:
@@ -178,18 +225,24 @@ def _find_dataset(
 ) -> Dataset:
     data = Dataset.of(f"data.{split.replace('/', '.')}", sources, job.task.fields, columns)
     if isinstance(held_out := job.data.valid, float):
-        return replace(data, share=Share(held_out, take_held_out=split != "train"))
+        share = Share(held_out, take_held_out=split != "train", by=job.data.split_by)
+        return replace(data, share=share)
     return data
 
 
 def _tally(data: Dataset, recipe: Recipe) -> Tally:
     tally = Tally()
+
+    def try_on(records: Records) -> None:
+        with spelling(records.file.special_tokens):
+            tally.add(recipe.trial(records))
+
     for chunk in data.glance():
-        tally.add(recipe.trial(chunk))
-        tally.malformed += chunk.malformed
+        try_on(chunk)
+        tally.add_unread(chunk)
     # The start of the files may be blank, or hold none of a small share.
     rest = data.records()
     while not tally.has_text and (records := next(rest, None)) is not None:
-        tally.add(recipe.trial(records))
+        try_on(records)
     require_examples(data, tally)
     return tally

@@ -13,6 +13,7 @@ from orchestrator.spec import Job
 from orchestrator.yaml_text import dump_yaml
 from pipelines.places import Place
 from pipelines.sources.columns import PAIR, TEXT
+from pipelines.special_tokens import widest
 from pipelines.storage import write_text
 
 FORMAT = 1
@@ -78,7 +79,8 @@ def _enough_to_predict(job: Job, columns: Mapping[str, str]) -> dict[str, Any]:
     plain = job.to_plain()
     pair = {"text": [columns[TEXT], columns[PAIR]]} if PAIR in columns else {}
     data = {key: plain["data"][key] for key in ("max_length", "overflow")}
-    data["train"] = {"path": "input"} | pair
+    special_tokens = widest(source.special_tokens for source in job.data.train)
+    data["train"] = {"path": "input", "special_tokens": special_tokens} | pair
     return {"name": "model", "task": plain["task"], "data": data, "batch": plain["batch"]}
 
 

@@ -20,9 +20,10 @@ def print_statistics(spec: object, data: Mapping[str, Any], as_json: bool) -> No
 
 def _tables(data: Mapping[str, Any]) -> str:
     rows = [["", *data]]
-    for name in (name for name, value in data["train"].items() if isinstance(value, int | float)):
+    entries = (entry for split in data.values() for entry in split.items())
+    for name in dict.fromkeys(name for name, value in entries if isinstance(value, int | float)):
         style = ".3%" if name.endswith("rate") else ","
-        rows.append([name, *(f"{split[name]:{style}}" for split in data.values())])
+        rows.append([name, *(f"{split.get(name, 0):{style}}" for split in data.values())])
     if not (sources := data["train"].get("sources")):
         return aligned(rows)
     parts = [

@@ -78,6 +78,10 @@ def say_malformed(data: Mapping[str, Any], terminal: Terminal) -> None:
     for split, statistics in data.items():
         for record in statistics.get("malformed_records", ()):
             terminal.say_once(f"{split}: skipped {record}")
+        if count := statistics.get("unlabelled"):
+            terminal.say_once(
+                f"{split}: skipped {count:,} whose ClassLabel is -1, and so no label."
+            )
 
 
 def say_signatures(task: Task, terminal: Terminal) -> None:

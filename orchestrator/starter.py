@@ -14,6 +14,7 @@ from orchestrator.job_file import describe, source_keys
 from orchestrator.sizing import USUAL_INTERVAL, held_out_share
 from orchestrator.starter_sizes import SIZES, TRANSLATION_SIZES, CorpusSize, Size, choose_size
 from orchestrator.tasks import task_types
+from orchestrator.terminal import Terminal
 from pipelines.dataset import Dataset
 from pipelines.errors import InputError, suggest
 from pipelines.labels import find_labels
@@ -21,6 +22,7 @@ from pipelines.recipes import TaskOptions
 from pipelines.recipes.classification import ClassificationOptions
 from pipelines.recipes.translation import TranslationOptions
 from pipelines.sources.source import Source, names_of
+from pipelines.sources.wrapping import is_hard_wrapped
 
 _TASK = {
     "masked_lm": """\
@@ -94,6 +96,16 @@ def write_starter(task: str, data: Sequence[str], to: Path | None, size: str | N
     reader = {"translation": TranslationOptions} | dict.fromkeys(_PRETRAINED, ClassificationOptions)
     options = reader.get(task, TaskOptions)(type=task)
     dataset = Dataset.of("DATA", [source], options.fields)
+    written = _yaml(given["path"] if given.keys() == {"path"} else given)
+    if not source.format and is_hard_wrapped(dataset.files):
+        source = source.model_copy(update={"format": "paragraphs"})
+        dataset = Dataset.of("DATA", [source], options.fields)
+        keys = ", ".join(
+            f"{key}: {_yaml(value)}" for key, value in given.items() if key != "format"
+        )
+        written = f"{{{keys}, format: paragraphs}}  # as its lines are hard-wrapped"
+    for note in dataset.passed_over():
+        Terminal().say(note)
     labels = find_labels(dataset) if task in _PRETRAINED else ()
     is_binary = labels == ("0", "1")
     words = ["terrible", "great"] if is_binary else [label.lower() for label in labels]
@@ -108,7 +120,7 @@ def write_starter(task: str, data: Sequence[str], to: Path | None, size: str | N
         options=_TASK[task].format(
             labels=_yaml(labels), verbalizer=_yaml(dict(zip(labels, words, strict=True)))
         ),
-        source=_yaml(given["path"] if given.keys() == {"path"} else given),
+        source=written,
         interval=USUAL_INTERVAL,
         **sizes,
     )

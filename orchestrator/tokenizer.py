@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -110,7 +110,11 @@ def without_closing(stock: StockTokenizer, opening: tuple[int, ...]) -> StockTok
         single=[*tokens, "$A"], special_tokens=list(zip(tokens, opening, strict=True))
     )
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, **stock.special_tokens_map
+        tokenizer_object=backend,
+        chat_template=stock.chat_template,
+        extra_special_tokens=stock.extra_special_tokens,
+        split_special_tokens=stock.split_special_tokens,
+        **stock.special_tokens_map,
     )
 
 
@@ -141,7 +145,13 @@ def require_exportable(tokenizer: StockTokenizer, architecture: str) -> None:
 
 def for_data(stock: StockTokenizer) -> Tokenizer:
     ids = {role: getattr(stock, f"{role}_token_id") for role in _ROLES}
-    return Tokenizer.of(stock.backend_tokenizer, {r: i for r, i in ids.items() if i is not None})
+    roles = {role: token for role, token in ids.items() if token is not None}
+    template = stock.chat_template or ""
+    return replace(
+        Tokenizer.of(stock.backend_tokenizer, roles),
+        chat_template="\n".join(template.values()) if isinstance(template, dict) else template,
+        splits_markers=bool(stock.split_special_tokens),
+    )
 
 
 def require_roles(tokenizer: Tokenizer, roles: Iterable[str], user: str) -> None:

@@ -26,6 +26,7 @@ from pipelines.places import Place, children, is_outage, open_arrow, side_by_sid
 from pipelines.recipes import Examples, Recipe
 from pipelines.segments import Edges, Ends, ends_in, holding_an_end, with_ends
 from pipelines.sources.records import group
+from pipelines.special_tokens import spelling
 from pipelines.storage import atomic, digest, read_sealed, remove_partial, write_sealed
 from pipelines.tally import Tally
 
@@ -73,7 +74,10 @@ class Corpus:
 
     @classmethod
     def of(cls, cache: Place, data: Dataset, recipe: Recipe) -> "Corpus":
-        return cls(cache, digest(FORMAT, data.key, data.file_counts, recipe.key))
+        keys = _recipe_keys(data, recipe)
+        are_alike = all(key == keys[0] for key in keys)
+        encoding = keys[0] if are_alike else keys
+        return cls(cache, digest(FORMAT, data.key, data.file_counts, encoding))
 
     @property
     def manifest(self) -> Place:
@@ -173,10 +177,12 @@ def prepare(
             data.limit_malformed(source, part.tally.malformed)
         return corpus, new_tokens
     remove_partial(cache / "shards", _ABANDONED_SECONDS)
-    encoding, keys = recipe.key, list[list[str]]([] for _ in data.file_counts)
+    encodings = _recipe_keys(data, recipe)
+    keys: list[list[str]] = [[] for _ in data.file_counts]
     pieces = []
     for file, file_key in zip(data.files, data.file_keys, strict=True):
         keys[file.source].append(file_key)
+        encoding = encodings[file.source]
         pieces += [(digest(FORMAT, file_key, one.span, encoding), one) for one in data.cut(file)]
     # Small files travel together, as a task costs more than tokenizing one of them.
     tasks = list(group(pieces, lambda item: item[1].file.size, PIECE_BYTES))
@@ -211,12 +217,27 @@ def require_examples(data: Dataset, tally: Tally) -> None:
         return
     if tally.counts["too_long"]:
         raise InputError(f"{data.name}: every record is over data.max_length. Raise that.")
+    if tally.counts["unlabelled"] and not data.share:
+        raise InputError(
+            f"{data.name}: no record of {data.files[0].path} has both text and a label: its "
+            "ClassLabel column has -1, as in a test set. Use a split that has labels."
+        )
     if data.share:
         raise InputError(
             f"{data.name}: holding out a share of {data.share.held_out} leaves it no text. "
             "Change data.valid, or use more data."
         )
     raise InputError(f"{data.name}: there is no text in {data.files[0].path}. Check the source.")
+
+
+def _recipe_keys(data: Dataset, recipe: Recipe) -> list[dict[str, Any]]:
+    """Return the recipe's key for each source, whose special tokens are in its tokenizer's."""
+    choices = {file.source: file.special_tokens for file in data.files}
+    keys = {}
+    for choice in set(choices.values()):
+        with spelling(choice):
+            keys[choice] = recipe.key
+    return [keys[choice] for choice in choices.values()]
 
 
 def _shard(cache: Place, key: str) -> Place:
@@ -248,9 +269,10 @@ def _write_shard(cache: Place, key: str, piece: Piece, recipe: Recipe) -> dict[s
 
     def encoded() -> Iterator[Examples]:
         for records in piece.read():
-            examples, counted = recipe.encode(records)
+            with spelling(piece.file.special_tokens):
+                examples, counted = recipe.encode(records)
             tally.add(counted)
-            tally.malformed += records.malformed
+            tally.add_unread(records)
             yield examples
 
     with atomic(_shard(cache, key)) as path, path.open("wb") as sink:

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from pipelines.sources.records import Records
 from pipelines.tokenization import Tokenizer
 
 
@@ -50,11 +51,18 @@ class Tally:
         self.lengths.update(other.lengths)
         self.malformed += other.malformed
 
+    def add_unread(self, records: Records) -> None:
+        """Count the records that their reader gave as empty ones, by its reason."""
+        self.malformed += records.malformed
+        if count := records.unlabelled_count:
+            self.counts["unlabelled"] += count
+
     def report(self) -> dict[str, Any]:
         """The statistics that users see. There must be some text."""
         lengths, examples = np.array(sorted(self.lengths.items())).T
         seen = np.cumsum(examples)
         quantiles = {"min": 0, "median": 0.5, "p95": 0.95, "max": 1}
+        unlabelled = self.counts["unlabelled"]
         return {
             "records": self.counts["records"],
             "examples": int(seen[-1]),
@@ -62,6 +70,7 @@ class Tally:
             "skipped": self.counts["skipped"],
             "too_long": self.counts["too_long"],
             "malformed": len(self.malformed),
+            **({"unlabelled": unlabelled} if unlabelled else {}),
             "truncated": self.counts["truncated"],
             "split": self.counts["split"],
             "truncated_rate": self.counts["truncated"] / int(seen[-1]),

@@ -1,8 +1,9 @@
-"""A tokenizer as the data tasks need it: light to ship, and with users' text kept as text."""
+"""A tokenizer as the data tasks need it: light to ship, and strict about special tokens in text."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import groupby
 from typing import Self
@@ -11,6 +12,7 @@ import numpy as np
 import tokenizers
 
 from pipelines.ragged import Ragged
+from pipelines.special_tokens import SpecialTokens, current_choice
 from pipelines.storage import digest
 from pipelines.word_memo import WordMemo, reads_words_alone
 
@@ -26,6 +28,10 @@ class Tokenizer:
     special_ids: tuple[int, ...]
     opening: tuple[int, ...]  # the special ids before a text
     closing: tuple[int, ...]  # and after it
+    chat_template: str = ""
+    splits_markers: bool = False  # as stock transformers does under `split_special_tokens`
+    opens_every_piece: bool = True  # whether `opening` comes before each piece of a document
+    special_tokens: SpecialTokens = field(default_factory=current_choice)
 
     @classmethod
     def of(cls, backend: tokenizers.Tokenizer, roles: Mapping[str, int]) -> Self:
@@ -47,9 +53,43 @@ class Tokenizer:
             closing=tuple(closing),
         )
 
-    @cached_property
+    @property
     def digest(self) -> str:
+        """A name for all that decides the ids of a text."""
+        recognized = self.recognized
+        return digest(self._digest, recognized) if recognized else self._digest
+
+    @cached_property
+    def _digest(self) -> str:
         return digest(self.definition, self.special_ids)
+
+    @property
+    def recognized(self) -> tuple[int, ...]:
+        """The special ids that the text which is now being read may spell."""
+        choice = current_choice(self.special_tokens)
+        if choice == "none":
+            return ()
+        return self.special_ids if choice == "all" else self.markers
+
+    @cached_property
+    def markers(self) -> tuple[int, ...]:
+        """The special ids that neither mask, pad nor frame a text, and the chat template's."""
+        if self.splits_markers:
+            return ()
+        reserved = {*self.opening, *self.closing}
+        reserved |= {self.roles.get(role) for role in ("mask", "pad", "unk", "bos", "eos")}
+        reserved |= {token for token, _ in self.pair_layout()}
+        if "eos" not in self.roles:
+            reserved.add(self.roles.get("sep"))
+
+        in_template = set()
+        for role, token in self.roles.items():
+            if re.search(rf"\b{role}_token\b", self.chat_template):
+                in_template.add(token)
+        for token, added in _parse(self.definition).get_added_tokens_decoder().items():
+            if added.content in self.chat_template:
+                in_template.add(token)
+        return tuple(one for one in self.special_ids if one in in_template or one not in reserved)
 
     @property
     def end(self) -> int:
@@ -65,15 +105,21 @@ class Tokenizer:
         return np.flatnonzero(~self.is_special)
 
     def encode(self, texts: Sequence[str], *, recognize: tuple[int, ...] = ()) -> Ragged:
-        """The ids of the texts alone. Only the special tokens in `recognize` are read as such."""
-        if not recognize and (memo := _memo(self.definition, self.special_ids)):
+        """Return the ids of the texts alone, without the opening and closing ones.
+
+        The texts may spell the special tokens in `recognize`, besides those of their source.
+        """
+        recognize = tuple(sorted({*recognize, *self.recognized}))
+        if not _may_spell(texts, self.definition, recognize):
+            recognize = ()  # Without special tokens to look for, the memo cuts a text more finely.
+        if memo := _memo(self.definition, self.special_ids, recognize):
             return memo.encode(texts)
         encoded = self._backend(recognize).encode_batch_fast(texts, add_special_tokens=False)
         return Ragged.from_lists([encoding.ids for encoding in encoded])
 
     def encode_words(self, texts: Sequence[str]) -> tuple[Ragged, Ragged]:
         """The ids, and for each whether it starts a word."""
-        encoded = self._backend().encode_batch(texts, add_special_tokens=False)
+        encoded = self._backend(self.recognized).encode_batch(texts, add_special_tokens=False)
         words = Ragged.from_lists([encoding.word_ids for encoding in encoded])
         starts = (words.positions == 0) | (words.values != np.roll(words.values, 1))
         return Ragged.from_lists([encoding.ids for encoding in encoded]), words.with_values(starts)
@@ -99,7 +145,7 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return str(_parse(self.definition).decode(ids, skip_special_tokens=False))
 
-    def _backend(self, recognize: tuple[int, ...] = ()) -> tokenizers.Tokenizer:
+    def _backend(self, recognize: tuple[int, ...]) -> tokenizers.Tokenizer:
         return _text_only(self.definition, self.special_ids, recognize)
 
 
@@ -108,17 +154,37 @@ def _parse(definition: str) -> tokenizers.Tokenizer:
     return tokenizers.Tokenizer.from_str(definition)
 
 
-@lru_cache(maxsize=2)
-def _memo(definition: str, special_ids: tuple[int, ...]) -> WordMemo | None:
+def _may_spell(texts: Sequence[str], definition: str, ids: tuple[int, ...]) -> bool:
+    if not ids:
+        return False
+    joined = "".join(texts)
+    return any(start in joined for start in _starts(definition, ids))
+
+
+@lru_cache(maxsize=4)
+def _starts(definition: str, ids: tuple[int, ...]) -> set[str]:
+    """Return the first characters of those tokens, or none of one that has other spellings."""
+    added = _parse(definition).get_added_tokens_decoder()
+    starts = set()
+    for token in map(added.get, ids):
+        is_literal = token and not token.normalized
+        starts.add(token.content[:2] if is_literal else "")
+    return starts
+
+
+@lru_cache(maxsize=4)
+def _memo(
+    definition: str, special_ids: tuple[int, ...], recognize: tuple[int, ...]
+) -> WordMemo | None:
     is_exact = reads_words_alone(json.loads(definition))
-    return WordMemo(_text_only(definition, special_ids, ())) if is_exact else None
+    return WordMemo(_text_only(definition, special_ids, recognize)) if is_exact else None
 
 
 @lru_cache(maxsize=4)
 def _text_only(
     definition: str, special_ids: tuple[int, ...], recognize: tuple[int, ...]
 ) -> tokenizers.Tokenizer:
-    """A backend with the same ids, in which no text can spell a special token."""
+    """A backend with the same ids, in which text spells no special token but `recognize`."""
     parts = json.loads(definition)
     hidden = set(special_ids) - set(recognize)
     for token in parts["added_tokens"]:

@@ -40,7 +40,7 @@ def tokenizer_sample(
     shares = np.divide(weights, sum(weights))
     samples = []
     for source, share in enumerate(shares):
-        files = [file for file in data.files if file.source == source]
+        files = data.files_by_source[source]
         samples.append(_Sampler(data, only, int(size * share) + 1).draw(files))
     sizes = np.array([sum(len(text.encode()) for text in texts) for texts in samples])
     total = min(size, (sizes / shares).max(), _MOST_GROWTH * sizes.sum())
@@ -61,7 +61,7 @@ def texts_of(records: Records, only: str | None) -> list[str]:
 
 @dataclass
 class _Sampler:
-    """Holds at most twice `size` bytes, and one chunk of records."""
+    """Holds up to one and a half times `size` bytes, and one chunk of records."""
 
     data: Dataset
     only: str | None
@@ -136,7 +136,7 @@ class _Sampler:
         self._texts.append(texts.filter(is_kept))
         self._lots.append(lots[is_kept])
         self._held_bytes += _offsets(self._texts[-1])[-1]
-        if self._held_bytes > 2 * self.size:
+        if self._held_bytes > 1.5 * self.size:
             self._prune()
 
     def _prune(self) -> None:

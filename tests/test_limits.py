@@ -53,6 +53,13 @@ CASES = {
     "a document": ("documents", b"", WORDS, "the record is over 32 MiB"),
     "a document of short lines": ("documents", b"", b"ab\n", "the record is over"),
     "a tagged record": ("tagged", b"<<<a>>>", WORDS, "the record is over 32 MiB"),
+    "a crawled page": (
+        "wet",
+        b"WARC/1.0\nWARC-Type: conversion\nContent-Length: 4000000000\n\n",
+        WORDS,
+        "the record is over 32 MiB",
+    ),
+    "a page's header": ("wet", b"WARC/1.0\n", b"a: b\n", "its header does not end"),
     "an open quote": ("csv", b'text\n"', WORDS, "row 2: a cell opens with a quote"),
     "a row of endless cells": ("csv", b'text\n"', WORDS + b'","', "row 2: "),
     "an array's item": ("json", b'[{"text": "', b"x", "the record is over 32 MiB"),

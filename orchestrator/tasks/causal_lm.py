@@ -1,6 +1,7 @@
 """Causal language modelling."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -19,7 +20,7 @@ from pipelines.errors import InputError
 from pipelines.masking import NO_TARGET
 from pipelines.ragged import Ragged
 from pipelines.recipes import Examples, Recipe
-from pipelines.recipes.causal_lm import CausalLMOptions, CausalLMRecipe
+from pipelines.recipes.causal_lm import CausalLMOptions, CausalLMRecipe, without_opening
 from pipelines.sources.columns import TEXT
 from pipelines.sources.records import Records
 
@@ -35,7 +36,8 @@ class CausalLM(Task):
     def __init__(self, job: Job, tokenizer: StockTokenizer) -> None:
         super().__init__(job, tokenizer)
         assert isinstance(job.task, CausalLMOptions)
-        self.options, self.vocabulary = job.task, for_data(tokenizer)
+        self.options = job.task
+        self.vocabulary = replace(for_data(tokenizer), opens_every_piece=job.task.open_every_piece)
         require_roles(self.vocabulary, ["end"], "causal_lm")
         if job.data.max_length < len(self.vocabulary.opening) + 2:
             raise InputError("data.max_length: it leaves no token to predict. Raise it.")
@@ -76,10 +78,10 @@ class CausalLM(Task):
 
     def predict(self, model: CausalModel, records: Records) -> Iterator[dict[str, Any]]:
         vocabulary, wanted = self.vocabulary, self.options.max_new_tokens
-        texts = vocabulary.encode(records[TEXT]).framed(vocabulary.opening, ())
+        texts = without_opening(vocabulary.encode(records[TEXT]), vocabulary)
+        texts = texts.framed(vocabulary.opening, ())
         room = self.context - min(wanted, self.context // 2)
-        # With no opening token, as in GPT-2, a document starts where another has ended.
-        prompts = [ids[-room:] or [vocabulary.end] for ids in texts.to_arrow().to_pylist()]
+        prompts = [self._prompt(ids, room) for ids in texts.to_arrow().to_pylist()]
         lengths, added = np.array(list(map(len, prompts))), dict[int, list[int]]()
         for length in np.unique(lengths).tolist():
             rows, tokens = np.flatnonzero(lengths == length), min(wanted, self.context - length)
@@ -94,6 +96,14 @@ class CausalLM(Task):
             before, after = vocabulary.decode(prompt), vocabulary.decode(prompt + added[row])
             cut = {"truncated": True} if texts.lengths[row] > room else {}
             yield {"completion": after[len(before) :]} | cut
+
+    def _prompt(self, ids: list[int], room: int) -> list[int]:
+        """Return the end of a text, which starts as a piece of a document does in training."""
+        if len(ids) <= room:
+            # With no opening token, as in GPT-2, a document starts where another has ended.
+            return ids or [self.vocabulary.end]
+        opening = self.vocabulary.opening if self.options.open_every_piece else ()
+        return [*opening, *ids[len(ids) - room + len(opening) :]]
 
     def samples(self, model: CausalModel, examples: Examples) -> list[dict[str, Any]]:
         """A prompt runs up to the first target, or else to the middle."""

@@ -28,6 +28,7 @@ from pipelines.recipes import Examples
 from pipelines.recipes.translation import TranslationOptions, TranslationRecipe
 from pipelines.sources.columns import SOURCE
 from pipelines.sources.records import Records
+from pipelines.subwords import SubwordMarks, join_reference, join_subwords
 from pipelines.tokenization import Tokenizer
 
 Translator = Seq2Seq | LstmTranslator
@@ -62,6 +63,9 @@ class Translation(Task):
             )
         self._longest = self.blueprint.positions or max(length, _LONGEST_SOURCE)
         banned = set(target.special_ids) - {target.end, target.roles.get("unk")}
+        banned -= set(target.recognized)  # The targets may hold these.
+        marks = job.task.subword_marks
+        self._marks: SubwordMarks = "none" if marks == "auto" else marks
         self.search = BeamSearch(
             job.task.beam,
             job.task.length_penalty,
@@ -107,7 +111,8 @@ class Translation(Task):
 
     def statistics(self, model: Translator, examples: Examples) -> Statistics:
         batch = _sequences(examples)
-        sources, references = examples["source_text"].to_pylist(), examples["reference"].to_pylist()
+        sources = examples["source_text"].to_pylist()
+        references = [join_reference(one, self._marks) for one in examples["reference"].to_pylist()]
         translations = self.translate(model, Ragged.from_arrow(examples["input_ids"]))
         return {
             "loss": model.loss(batch).item(),
@@ -146,7 +151,7 @@ class Translation(Task):
                 part = rows[run]
                 found = search.run(model.decoding(sources.take(part)), model.tensor(limits[part]))
                 for row, ids in zip(part, found, strict=True):
-                    translations[row] = target.decode(ids).strip()
+                    translations[row] = join_subwords(target.decode(ids).strip(), self._marks)
         return translations
 
     def samples(self, model: Translator, examples: Examples) -> list[dict[str, Any]]:

@@ -93,6 +93,7 @@ class PromptRecipe(ClassificationRecipe):
         ]
 
     def _fill(self, records: Records, fields: list[Ragged]) -> tuple[Examples, np.ndarray]:
+        self._refuse_masks(records, fields)
         by_parts, cut = super()._fill(records, fields)
         second_type = max(part.type for part in self.frame.parts)
         markers = _lay_out(self.template, self.tokenizer, second_type, lambda run: [Slot()])
@@ -104,6 +105,16 @@ class PromptRecipe(ClassificationRecipe):
         rows = np.arange(len(records))
         rows[np.flatnonzero(~cut)[fits]] = len(records) + np.flatnonzero(fits)
         return pa.concat_batches([by_parts, whole]).take(rows), cut
+
+    def _refuse_masks(self, records: Records, fields: list[Ragged]) -> None:
+        """A second mask would leave it open where the answer is."""
+        for field in fields:
+            if len(found := np.flatnonzero(field.values == self.tokenizer.roles["mask"])):
+                raise records.error(
+                    field.rows[found[0]],
+                    "it holds the mask token, which only the template may. Remove it, or set the "
+                    "source's special_tokens to none.",
+                )
 
 
 def prompt_frame(template: Template, tokenizer: Tokenizer, token_types: int) -> Frame:

@@ -1,12 +1,13 @@
 """Translation: a record is a source and its target, and so is an example."""
 
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
+from pipelines.dataset import Dataset
 from pipelines.draws import Draws
 from pipelines.errors import InputError
 from pipelines.ragged import Ragged
@@ -14,6 +15,7 @@ from pipelines.recipes import Examples, Recipe, TaskOptions
 from pipelines.sources.columns import SOURCE, TARGET, Fields
 from pipelines.sources.records import Records
 from pipelines.sources.source import Source
+from pipelines.subwords import SubwordMarks, find_marks
 from pipelines.tally import Tally
 from pipelines.tokenization import Tokenizer
 
@@ -29,6 +31,9 @@ class TranslationOptions(TaskOptions):
     """Text before each source."""
     bleu_tokenize: Literal["13a", "none", "intl", "zh", "char"] = "13a"
     """sacrebleu's tokenizer."""
+    subword_marks: Literal["auto", SubwordMarks] = "auto"
+    """The tool that cut the targets into [subwords](translation.md#text-in-subwords), which are
+    joined in scores and translations. `auto` goes by the marks in `data.train`."""
 
     answers: ClassVar = (TARGET,)
     sides: ClassVar = {"source": SOURCE, "target": TARGET}
@@ -40,6 +45,13 @@ class TranslationOptions(TaskOptions):
                 f"{source.path}: name its columns with source: COLUMN, target: COLUMN, not text."
             )
         return {SOURCE: source.source or source.text, TARGET: source.target}
+
+    def completed(self, train: Dataset) -> Self:
+        if self.subword_marks != "auto":
+            return self
+        sample = replace(train, share=None).glance()
+        marks = find_marks([text for records in sample for text in records[TARGET]])
+        return self.model_copy(update={"subword_marks": marks})
 
 
 @dataclass(frozen=True)

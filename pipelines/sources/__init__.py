@@ -15,6 +15,7 @@ from pipelines.sources import (
     synthetic,
     tagged,
     text,
+    wet,
 )
 from pipelines.sources.columns import Wanted
 from pipelines.sources.records import File, Records, Span
@@ -36,6 +37,7 @@ FormatName = Literal[
     "paragraphs",
     "documents",
     "tagged",
+    "wet",
     "csv",
     "tsv",
     "json",
@@ -51,6 +53,7 @@ FORMATS: dict[str, Format] = {
     "paragraphs": paragraphs,
     "documents": documents,
     "tagged": tagged,
+    "wet": wet,
     "csv": delimited,
     "tsv": delimited,
     "json": json,

@@ -24,8 +24,12 @@ _END = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 def columns(file: File, wanted: Wanted) -> dict[str, str]:
+    return typed_columns(file, wanted, schema(file))
+
+
+def schema(file: File) -> pa.Schema:
     with reading(file), pa.memory_map(str(on_disk(file.path))) as mapped:
-        return typed_columns(file, wanted, _open(mapped).schema)
+        return _open(mapped).schema
 
 
 def cut(file: File, size: int) -> Iterator[Span]:

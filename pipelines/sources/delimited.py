@@ -62,7 +62,7 @@ def cut(file: File, size: int) -> Iterator[Span]:
     """A cell may hold line ends, so the places where rows begin are found by reading."""
     if not (header := _find_header(file, Wanted(file.columns))):
         return
-    quoted = file.format == "csv" or header.separator != "\t" or _has_quoting(file, header)
+    quoted = _is_quoted(file, header)
     start, first = header.offset, header.number
     if TextFile.of(file).splits and file.size > size:
         for offset, number, _ in _split(file, header, (start, None, first, quoted)):
@@ -74,6 +74,26 @@ def cut(file: File, size: int) -> Iterator[Span]:
 
 def read(file: File, span: Span) -> Iterator[Records]:
     return to_records(file, _rows(file, span), "row {}".format)
+
+
+def joins_lines_by_guess(file: File) -> bool:
+    """Return whether it is TSV of one column, with quotes that join lines but may be stray."""
+    if file.format != "tsv" or file.quotes is not None:
+        return False
+    header = _find_header(file, Wanted(file.columns))
+    if not header or len(header.names) > 1 or not _is_quoted(file, header):
+        return False
+    text = "\n".join(_first_lines(file, header)) + "\n"
+    cells = _QUOTED_CELL.findall(text)
+    is_by_a_writer = text.startswith('"') and not file.header
+    is_by_a_writer |= any('""' in cell[1:-1] for cell in cells)
+    return not is_by_a_writer and any("\n" in cell for cell in cells)
+
+
+def _is_quoted(file: File, header: _Header) -> bool:
+    if file.quotes is not None:
+        return file.quotes
+    return file.format == "csv" or header.separator != "\t" or _has_quoting(file, header)
 
 
 def _rows(file: File, span: Span) -> Iterator[Row]:
@@ -98,7 +118,7 @@ def _rows(file: File, span: Span) -> Iterator[Row]:
         if not "".join(cells).strip():  # an empty record, which keeps its line in `predict`
             cells = [""] * len(names)
         if len(cells) < named or "".join(cells[len(names) :]).strip():
-            quotes = "in quotes" if span[-1] else "in quotes, and set format: csv"
+            quotes = "in quotes" if span[-1] else "in quotes, and set quotes: true"
             problem = (
                 f"it has {len(cells)} cell{'s' * (len(cells) > 1)}, but the header has {named} "
                 f"({listing(names[:named])}). Fix the row; put a cell that holds a separator or a "
@@ -135,7 +155,7 @@ def _split(
             lines(), delimiter=header.separator, skipinitialspace=header.spaced, strict=True
         )
     else:
-        rows = (line[:-1].split("\t") if line != "\n" else [] for line in lines())
+        rows = (line[:-1].split(header.separator) if line != "\n" else [] for line in lines())
     try:
         for cells in rows:
             yield offsets[0], number, cells_of(held, cells)
@@ -149,7 +169,7 @@ def _split(
             problem = (
                 "a cell opens with a quote that does not close at its end. "
                 'Put the whole cell in quotes, and write each " inside it twice, not as \\". '
-                'Spark does so with escape="\\"".'
+                'Spark does so with escape="\\"". If no cell is in quotes, set quotes: false.'
             )
         raise file.error(f"row {number}", problem) from None
 
@@ -213,13 +233,22 @@ def _given_header(file: File, rows: list[_Header]) -> _Header:
     return _Header(list(file.header), separator, rows[0].offset, rows[0].number, spaced)
 
 
+def _first_lines(file: File, header: _Header) -> list[str]:
+    """Return the lines that are not blank, from the header on."""
+    lines = []
+    size = 0
+    for line in TextFile.of(file).read(header.offset):
+        if line.strip():
+            lines.append(line)
+        size += len(line) + 1
+        if size > _QUOTING_SAMPLE:
+            break
+    return lines
+
+
 def _has_quoting(file: File, header: _Header) -> bool:
     """pandas and spreadsheets quote the cells of a TSV file. In GLUE's, a quote is text."""
-    lines, size = [], 0
-    for line in TextFile.of(file).read(header.offset):
-        lines += [line] if line.strip() else []
-        if (size := size + len(line) + 1) > _QUOTING_SAMPLE:
-            break
+    lines = _first_lines(file, header)
     text = "\n".join(lines) + "\n"
     cells = _QUOTED_CELL.findall(text)
     if text.count('"') != sum(cell.count('"') for cell in cells):

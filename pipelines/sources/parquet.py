@@ -17,8 +17,12 @@ _SEAM = rb"(?s)\0...\0PAR1PAR1\x15[\0-\6][\x15\x19]"
 
 
 def columns(file: File, wanted: Wanted) -> dict[str, str]:
+    return typed_columns(file, wanted, schema(file))
+
+
+def schema(file: File) -> pa.Schema:
     with reading(file), _open(file) as stream:
-        return typed_columns(file, wanted, pq.read_schema(stream))
+        return pq.read_schema(stream)
 
 
 def cut(file: File, size: int) -> Iterator[Span]:

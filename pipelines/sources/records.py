@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from pipelines.errors import InputError
 from pipelines.places import Place
+from pipelines.special_tokens import SpecialTokens
 from pipelines.storage import WHOLE_HASH_BYTES, content_digest
 
 CHUNK_BYTES = 1 << 20
@@ -46,6 +47,9 @@ class File:
     encoding: str = "utf-8"
     header: tuple[str, ...] = ()  # which the job gives for a table that has none
     allowance: int = 0  # of malformed records, for all its source's files
+    special_tokens: SpecialTokens = "markers"
+    quotes: bool | None = None  # which the job gives for a CSV or TSV file
+    class_names: tuple[str, ...] = ()  # that the numbers in its column of labels stand for
 
     @property
     def paths(self) -> tuple[Place, ...]:
@@ -62,6 +66,10 @@ class File:
         for path in self.paths:
             is_sampled = (stat := path.stat()).st_size > WHOLE_HASH_BYTES
             parts += [content_digest(path), stat.st_mtime_ns if is_sampled else None]
+        if self.quotes is not None:
+            parts.append({"quotes": self.quotes})
+        if self.class_names:
+            parts.append({"class_names": self.class_names})
         return parts
 
     def error(self, place: str, problem: str) -> InputError:
@@ -82,6 +90,7 @@ class Records:
     places: Sequence[Any]
     name_place: Callable[[Any], str]  # as in "row 212"
     malformed: Sequence[str] = ()  # where and why, for each that stands here as an empty record
+    unlabelled: frozenset[Any] = frozenset()  # the places of those that are empty for that reason
 
     def __len__(self) -> int:
         return len(self.cells)
@@ -92,6 +101,10 @@ class Records:
     @property
     def texts(self) -> list[list[str]]:
         return [self[field] for field in self.cells.column_names if field != LABEL]
+
+    @property
+    def unlabelled_count(self) -> int:
+        return len(self.unlabelled.intersection(self.places)) if self.unlabelled else 0
 
     def filter(self, keep: np.ndarray) -> Self:
         cells = self.cells.filter(pa.array(keep, pa.bool_()))

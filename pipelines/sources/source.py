@@ -21,8 +21,10 @@ from pydantic import (
 from pipelines.places import source_place
 from pipelines.section import Section, bad_key
 from pipelines.sources import FormatName
+from pipelines.special_tokens import SpecialTokens
 
 MAX_SOURCES = 1000
+_SUIT_ANY_SOURCE = ("format", "special_tokens", "class_labels", "detect_conventions")
 
 
 class Source(Section):
@@ -33,6 +35,9 @@ class Source(Section):
     `https://` [address](data.md#remote-sources)."""
     format: FormatName | None = None
     """By default it goes by the [file's ending](data.md#sources)."""
+    detect_conventions: bool = True
+    """Whether, without a `format`, [other tools' files](data.md#other-tools-files) are known by
+    their endings and first lines. With `false` they are plain text."""
     encoding: str = "utf-8"
     """Of the text, such as `cp1252` or `utf-16`."""
     columns: tuple[str, ...] | None = Field(None, min_length=1)
@@ -45,6 +50,18 @@ class Source(Section):
     """In translation, the source's column; or without `path`, its file."""
     target: str | None = Field(None, min_length=1)
     """Likewise the target's."""
+    special_tokens: SpecialTokens = "markers"
+    """Which [special tokens](data.md#special-tokens-in-text) keep their ids where the text spells
+    them: `markers` such as `<|im_start|>`, `all`, or `none`."""
+    class_labels: Literal["names", "numbers"] = "names"
+    """How a [`ClassLabel` column](classification.md#labels) is read: as its `names`, skipping the
+    rows with -1, or as plain `numbers`."""
+    quotes: bool | None = None
+    """Whether quotes enclose [cells](data.md#csv-and-tsv), or are text. Default: they enclose cells
+    in CSV, and in TSV the file's content decides."""
+    underscored: bool = False
+    """Whether a folder's files and subfolders whose names start with `_` are read, as source code
+    needs."""
     skip_malformed: int = Field(0, ge=0, le=1000)
     """How many [malformed records](data.md#malformed-records) may be skipped."""
     weight: float | None = Field(None, gt=0, le=1e15)
@@ -90,9 +107,11 @@ class Source(Section):
         if not (self.source and self.target):
             missing = "target" if self.source else "source" if self.target else "path"
             raise bad_key(missing, "this key is missing. Add it.")
-        if self.format not in (None, "text") or self.columns:
+        for key in ("columns", "quotes", "format"):
+            if getattr(self, key) in (None, "text"):
+                continue
             raise bad_key(
-                "columns" if self.columns else "format",
+                key,
                 "source and target are files of plain text. For two columns of a table, "
                 "write {path: FILE, source: COLUMN, target: COLUMN}.",
             )
@@ -116,7 +135,7 @@ class Synthetic(Source):
     @model_validator(mode="after")
     def _names_no_file(self) -> Self:
         for key, field in Source.model_fields.items():
-            if key != "format" and getattr(self, key) != field.default:
+            if key not in _SUIT_ANY_SOURCE and getattr(self, key) != field.default:
                 raise bad_key(key, "synthetic data has no file and no columns. Remove the key.")
         return self
 

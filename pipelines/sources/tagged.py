@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 
 from pipelines.sources.columns import Wanted
 from pipelines.sources.lines import TextFile, cells_of, cut
@@ -10,10 +11,17 @@ from pipelines.sources.records import LABEL, File, Malformed, Records, Row, Span
 __all__ = ["columns", "cut", "read"]
 
 _TAG = re.compile(r"[ \t]*<<<(.*?)>>>")
+_SAMPLE_LINES = 1000
 
 
 def opens_with_tag(file: File) -> bool:
     return bool(_TAG.match(next(filter(str.strip, TextFile.of(file).read()), "")))
+
+
+def first_tags(file: File) -> set[str]:
+    """Return the tags with which some of the first lines start."""
+    matches = map(_TAG.match, islice(TextFile.of(file).read(), _SAMPLE_LINES))
+    return {tag[1] for tag in matches if tag}
 
 
 def columns(file: File, wanted: Wanted) -> dict[str, str]:

@@ -48,3 +48,7 @@ def test_another_spelling_counts_unless_the_job_lists_both():
 def test_a_label_that_is_not_listed_is_named_with_its_row(label, message):
     with pytest.raises(InputError, match=f"a.csv, row 3: .*{message}"):
         label_ids(records(label=["pos", label]), ["neg", "pos"], "task.labels")
+
+
+def test_ten_thousand_labels_in_rotation_are_no_column_of_ids(tmp_path):
+    assert len(found(tmp_path, [*range(10_000)] * 2)) == 10_000

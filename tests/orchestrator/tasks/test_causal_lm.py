@@ -11,6 +11,7 @@ from pipelines.errors import InputError
 from tests.support import (
     assert_same_weights,
     batch_of,
+    case,
     folder_of,
     hub,
     lines_of,
@@ -22,27 +23,52 @@ from tests.support import (
 
 
 @torch.no_grad()
-def stock_loss(model, documents, length):
-    pieces = [ids[at : at + length] for ids in documents for at in range(0, len(ids), length)]
+def stock_loss(model, documents, length, opening=0):
+    """`opening` is the number of a document's first tokens that each of its pieces starts with."""
+    room = length - opening
+    pieces = [
+        ids[:opening] + ids[at : at + room]
+        for ids in documents
+        for at in range(opening, len(ids), room)
+    ]
     rows = [torch.tensor([piece]) for piece in pieces if len(piece) > 1]
     total = sum(model(ids, labels=ids).loss.item() * (ids.shape[1] - 1) for ids in rows)
     return total / sum(ids.shape[1] - 1 for ids in rows)
 
 
 @pytest.mark.parametrize(
-    ("overflow", "expected"),
+    ("overflow", "open_every_piece", "expected"),
     [
-        ("split", ["[CLS] 1 [SEP]", "[CLS] 1 2 0", "2 1 [SEP]"]),
-        ("keep_start", ["[CLS] 1 [SEP]", "[CLS] 1 2 0"]),
-        ("keep_end", ["[CLS] 1 [SEP]", "0 2 1 [SEP]"]),
+        ("split", True, ["[CLS] 1 [SEP]", "[CLS] 1 2 0", "[CLS] 2 1 [SEP]"]),
+        ("keep_start", True, ["[CLS] 1 [SEP]", "[CLS] 1 2 0"]),
+        ("keep_end", True, ["[CLS] 1 [SEP]", "[CLS] 2 1 [SEP]"]),
+        ("split", False, ["[CLS] 1 [SEP]", "[CLS] 1 2 0", "2 1 [SEP]"]),
+        ("keep_end", False, ["[CLS] 1 [SEP]", "0 2 1 [SEP]"]),
     ],
 )
-def test_only_a_document_s_real_end_has_the_end_token(causal, tmp_path, overflow, expected):
+def test_only_a_document_s_real_end_has_the_end_token(
+    causal, tmp_path, overflow, open_every_piece, expected
+):
     path = write_lines(tmp_path / "a.txt", ["1", "", "1 2 0 2 1", " "])
     causal["data"] = {"train": path, "max_length": 4, "overflow": overflow}
+    causal["task"]["open_every_piece"] = open_every_piece
     task, batch = task_of(causal), batch_of(causal, f"batch.examples={len(expected)}")
     assert sorted(task.show(example).plain for example in batch) == sorted(expected)
     assert all(one["labels"] == [-100, *one["input_ids"][1:]] for one in batch)
+
+
+def test_every_piece_opens_as_the_model_expects_and_each_token_is_a_target_once(
+    tmp_path, monkeypatch
+):
+    monkeypatch.chdir(case("bos-on-pieces", tmp_path))
+    stock = transformers.AutoTokenizer.from_pretrained("base")
+    documents = stock(lines_of("train.txt"), add_special_tokens=False)["input_ids"]
+    targets = [token for ids in documents for token in [*ids, stock.eos_token_id]]
+    pieces = sum(math.ceil((len(ids) + 1) / 31) for ids in documents)
+    assert pieces > len(documents)
+    batch = batch_of("job.yaml", f"batch.examples={pieces}")
+    assert {one["input_ids"][0] for one in batch} == {stock.bos_token_id}
+    assert sorted(label for one in batch for label in one["labels"][1:]) == sorted(targets)
 
 
 def test_distilgpt2_has_the_loss_and_the_completions_of_stock_transformers(causal, tmp_path):
@@ -94,7 +120,7 @@ def test_a_fresh_model_resumes_bit_for_bit_and_stock_transformers_takes_it(causa
         [*tokenizer(line)["input_ids"], tokenizer.eos_token_id]
         for line in lines_of(files / "valid.txt")
     ]
-    assert loss == pytest.approx(stock_loss(writer.model, documents, 32), abs=1e-5)
+    assert loss == pytest.approx(stock_loss(writer.model, documents, 32, opening=1), abs=1e-5)
     assert json.loads(samestep("evaluate", run))["valid/loss"] == pytest.approx(loss)
 
     (stock,) = writer("The value of", max_new_tokens=5, do_sample=False, return_full_text=False)

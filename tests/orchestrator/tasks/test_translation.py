@@ -2,6 +2,7 @@ import json
 import math
 import random
 
+import mlflow
 import pytest
 import sacrebleu
 import torch
@@ -19,6 +20,7 @@ from tests.support import (
     aligned,
     assert_same_weights,
     batch_of,
+    case,
     folder_of,
     hub,
     lines_of,
@@ -362,3 +364,16 @@ def test_pretrained_t5_scores_and_translates_as_it_does_in_stock_transformers(tr
 def test_mistakes_are_named(translator, override, message):
     with pytest.raises(InputError, match=message):
         task_of(translator, override)
+
+
+def test_subwords_are_joined_in_scores_and_translations(tmp_path, monkeypatch, output):
+    monkeypatch.chdir(case("bpe-marks-bleu", tmp_path))
+    summary = orchestrator.run("job.yaml", {"output": output, "name": tmp_path.name})
+    words = [one["translation"] for one in predict(output / tmp_path.name, "valid.en")]
+    assert "@@" not in "".join(words)
+    references = [line.replace("@@ ", "") for line in lines_of("valid.xx")]
+    expected = sacrebleu.corpus_bleu(words, [references], tokenize="none").score
+    assert summary["metrics"]["valid/bleu"] == pytest.approx(expected)
+    assert expected > 0
+    model = mlflow.pyfunc.load_model(str(output / tmp_path.name / "model"))
+    assert [one["translation"] for one in model.predict(lines_of("valid.en"))] == words

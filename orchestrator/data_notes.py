@@ -1,0 +1,51 @@
+"""What the user should know of how a job's data is read, although it is no mistake."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+
+from pipelines.dataset import Dataset
+from pipelines.overlap import Overlap
+from pipelines.sources.delimited import joins_lines_by_guess
+from pipelines.sources.records import Records
+from pipelines.sources.source import Source
+from pipelines.sources.wrapping import is_hard_wrapped
+
+STRAY_QUOTES = (
+    "has quotes that join several lines into one record, and nothing shows that they are meant "
+    "to. Say which: {path: ..., quotes: true}, or quotes: false for a record a line."
+)
+_COMPARED_BYTES = 16 << 20
+
+
+def reading_notes(data: Dataset, sources: Sequence[Source]) -> Iterator[str]:
+    yield from data.passed_over()
+    for source, files in zip(sources, data.files_by_source.values(), strict=True):
+        if not source.format and is_hard_wrapped(files):
+            yield (
+                f"{data.name}: {source.location} looks hard-wrapped, but each of its lines is read "
+                "as a record. Write {path: ..., format: paragraphs}; or format: text, if that is "
+                "meant."
+            )
+        if joins_lines_by_guess(files[0]):
+            yield f"{data.name}: {files[0].path} {STRAY_QUOTES}"
+    for file in data.files:
+        if len(set(file.paths)) < len(file.paths):
+            yield f"{data.name}: {file.path} is both the source and the target."
+
+
+def likely_copies(train: Dataset, valid: Dataset) -> Iterator[Records]:
+    """Yield the start of the training data, and of its files that have a validation file's size."""
+    sizes = {file.size for file in valid.files}
+    twins = tuple(file for file in train.files if file.size in sizes)
+    of_twins = replace(train, files=twins).glance() if twins else ()
+    return chain(train.glance(_COMPARED_BYTES), of_twins)
+
+
+def overlap_note(name: str, overlap: Overlap, *, is_sampled: bool) -> str:
+    scope = "in a sample, " if is_sampled else ""
+    share = overlap.copies / overlap.records
+    return (
+        f"{name}: {scope}{overlap.copies:,} of {overlap.records:,} records ({share:.1%}) overlap "
+        f"with the training data, so they are not held out: {overlap.first} is in data.train too."
+    )
