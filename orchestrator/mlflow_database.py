@@ -48,7 +48,7 @@ def prepared(uri: str, artifacts: Place | None) -> Iterator[None]:
         return
     file.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(file.parent / ".mlflow.lock"):
-        _drop_connections(uri)
+        _clear_caches(uri)
         if not file.exists() or _is_half_made(file):
             _create(file.resolve(), artifacts)
         if isinstance(artifacts, Path):
@@ -133,11 +133,13 @@ def _tables(database: sqlite3.Connection) -> set[str]:
     return {name for (name,) in names if not name.startswith("sqlite_")}
 
 
-def _drop_connections(uri: str) -> None:
-    """MLflow keeps them for the life of the process, and they follow a file that is moved."""
+def _clear_caches(uri: str) -> None:
+    """MLflow's connections and artifact locations last as long as the process, despite a move."""
     from mlflow.store.model_registry.sqlalchemy_store import SqlAlchemyStore as Registry
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+    from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 
+    _artifact_repos_cache.clear()
     for store in (SqlAlchemyStore, Registry):
         if engine := store._engine_map.get(uri):
             engine.dispose()
