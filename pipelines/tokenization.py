@@ -76,7 +76,7 @@ class Tokenizer:
         """The special ids that neither mask, pad nor frame a text, and the chat template's."""
         if self.splits_markers:
             return ()
-        reserved = {*self.opening, *self.closing}
+        reserved: set[int | None] = {*self.opening, *self.closing}
         reserved |= {self.roles.get(role) for role in ("mask", "pad", "unk", "bos", "eos")}
         reserved |= {token for token, _ in self.pair_layout()}
         if "eos" not in self.roles:
@@ -164,7 +164,10 @@ def _may_spell(texts: Sequence[str], definition: str, ids: tuple[int, ...]) -> b
 @lru_cache(maxsize=4)
 def _starts(definition: str, ids: tuple[int, ...]) -> set[str]:
     """Return the first characters of those tokens, or none of one that has other spellings."""
-    added = _parse(definition).get_added_tokens_decoder()
+    backend = _parse(definition)
+    if not isinstance(backend.model, tokenizers.models.BPE):
+        return {""}  # Other models look words up in their vocabulary after they are normalized.
+    added = backend.get_added_tokens_decoder()
     starts = set()
     for token in map(added.get, ids):
         is_literal = token and not token.normalized

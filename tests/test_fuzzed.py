@@ -172,9 +172,12 @@ def test_a_template_is_parsed_or_refused(text):
 def test_a_dictionary_keeps_its_order_or_is_refused(saved, text):
     with suppress(InputError):
         tokenizer = from_dictionary(saved("txt", text))
-        lines = (line.rstrip("\r").strip(" ") for line in text.split("\n"))
-        ids = [tokenizer.token_to_id(line.split(" ")[0]) for line in lines if line]
-        assert ids == list(range(ids[0], ids[0] + len(ids)))
+        lines = [line.rstrip("\r") for line in text.split("\n") if line.rstrip("\r").strip(" ")]
+        as_listed = [line.strip(" ").split(" ")[0] for line in lines]
+        as_in_fairseq = [line.rstrip().rpartition(" ")[0] for line in lines]
+        by_id = list(map(tokenizer.id_to_token, range(tokenizer.get_vocab_size())))
+        listed = [by_id[first : first + len(lines)] for first in range(5)]
+        assert as_listed in listed or as_in_fairseq == listed[4]
         assert sorted(tokenizer.get_vocab().values()) == list(range(tokenizer.get_vocab_size()))
 
 

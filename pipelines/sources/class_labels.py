@@ -56,7 +56,7 @@ def with_names(records: Records) -> Records:
         for field in records.cells.column_names
     }
     cells[LABEL] = pa.array(names, labels.type).take(numbers)
-    unlabelled = frozenset(records.places[row] for row in np.flatnonzero(is_unlabelled))
+    unlabelled = frozenset(records.places[row] for row in np.flatnonzero(is_unlabelled).tolist())
     return replace(records, cells=pa.record_batch(cells), unlabelled=unlabelled)
 
 

@@ -1,6 +1,7 @@
 """Reading a compressed file as the file that it holds. One that is cut short is an error."""
 
 import lzma
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BufferedReader, RawIOBase
@@ -17,9 +18,10 @@ _CODECS = {
     **dict.fromkeys([".gz", ".gzip"], "gzip"),
     **dict.fromkeys([".zst", ".zstd"], "zstd"),
     ".bz2": "bz2",
-    ".xz": "xz",
+    **dict.fromkeys([".xz", ".lzma"], "xz"),
 }
 _BUFFER_BYTES = 1 << 16
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _ZSTD_WINDOW_BYTES = 1 << 31  # as `zstd --long=31` writes, and the largest that there is
 _ZSTD_FEED_BYTES = 1 << 10  # which unpack to at most 32 MiB
 
@@ -44,7 +46,7 @@ def unpacked(path: Place) -> Iterator[IO[bytes]]:
             if not path.stat().st_size:
                 raise EOFError("it is empty")
             yield BufferedReader(_content(stream, codec), _BUFFER_BYTES)
-        except (EOFError, OSError, lzma.LZMAError, pa.ArrowException) as error:
+        except (EOFError, OSError, lzma.LZMAError, zlib.error, pa.ArrowException) as error:
             if is_outage(error):
                 raise
             raise InputError(
@@ -57,16 +59,55 @@ def _content(packed: IO[bytes], codec: str) -> Any:
     if codec == "xz":
         return _Xz(packed)
     if codec == "zstd":
-        return _Zstd(packed)
+        return _Joined(_from_zstd(packed))
+    if codec == "gzip":
+        return _Joined(_from_gzip(packed))
     return pa.CompressedInputStream(packed, codec)
 
 
-class _Zstd(RawIOBase):
-    """Arrow refuses a window over 128 MiB, and zstandard's reader ends in silence at a cut."""
+def _from_gzip(packed: IO[bytes]) -> Iterator[bytes]:
+    """Arrow refuses the zeros with which some writers fill a file's last block."""
+    member = zlib.decompressobj(_GZIP_OR_ZLIB)
+    while given := packed.read(_BUFFER_BYTES):
+        while given:
+            if member.eof:
+                given = given.lstrip(b"\0")
+                if not given:
+                    break
+                member = zlib.decompressobj(_GZIP_OR_ZLIB)
+            yield member.decompress(given, 16 * _BUFFER_BYTES)
+            given = member.unused_data if member.eof else member.unconsumed_tail
+    if not member.eof:
+        raise EOFError("its end is missing")
 
-    def __init__(self, packed: IO[bytes]) -> None:
-        self._packed = packed
-        self._parts = self._unpack()
+
+def _from_zstd(packed: IO[bytes]) -> Iterator[bytes]:
+    """Arrow refuses a window over 128 MiB, and zstandard's reader ends in silence at a cut."""
+    import zstandard
+
+    decompressor = zstandard.ZstdDecompressor(max_window_size=_ZSTD_WINDOW_BYTES)
+    frame = decompressor.decompressobj()
+    while chunk := packed.read(_BUFFER_BYTES):
+        for start in range(0, len(chunk), _ZSTD_FEED_BYTES):
+            given = chunk[start : start + _ZSTD_FEED_BYTES]
+            while given:
+                if frame.eof:
+                    frame = decompressor.decompressobj()
+                try:
+                    content = frame.decompress(given)
+                except zstandard.ZstdError as error:
+                    raise OSError(str(error)) from None
+                yield content
+                given = frame.unused_data
+    if not frame.eof:
+        raise EOFError("its end is missing")
+
+
+class _Joined(RawIOBase):
+    """Parts of any size, as one stream."""
+
+    def __init__(self, parts: Iterator[bytes]) -> None:
+        self._parts = filter(None, parts)
         self._held = memoryview(b"")
 
     def readable(self) -> bool:
@@ -74,31 +115,11 @@ class _Zstd(RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         if not self._held:
-            self._held = memoryview(next(filter(None, self._parts), b""))
+            self._held = memoryview(next(self._parts, b""))
         size = min(len(buffer), len(self._held))
         buffer[:size] = self._held[:size]
         self._held = self._held[size:]
         return size
-
-    def _unpack(self) -> Iterator[bytes]:
-        import zstandard
-
-        decompressor = zstandard.ZstdDecompressor(max_window_size=_ZSTD_WINDOW_BYTES)
-        frame = decompressor.decompressobj()
-        while chunk := self._packed.read(_BUFFER_BYTES):
-            for start in range(0, len(chunk), _ZSTD_FEED_BYTES):
-                given = chunk[start : start + _ZSTD_FEED_BYTES]
-                while given:
-                    if frame.eof:
-                        frame = decompressor.decompressobj()
-                    try:
-                        content = frame.decompress(given)
-                    except zstandard.ZstdError as error:
-                        raise OSError(str(error)) from None
-                    yield content
-                    given = frame.unused_data
-        if not frame.eof:
-            raise EOFError("its end is missing")
 
 
 class _Xz(RawIOBase):

@@ -24,6 +24,7 @@ _UNDERSCORED_NOT_DATA = re.compile(
     r"|_(started|committed)_\d+"
 )
 _BESIDE_A_SAVED_DATASET = re.compile(r"state\.json|(cache-|tmp).*")
+_MOST_NAMED = 20
 _MOST_COUNTED = 10_000  # files in the folders that are passed over
 
 
@@ -56,10 +57,12 @@ class Matches:
             return None
         is_many = len(counted) > _MOST_COUNTED
         count = f"over {_MOST_COUNTED:,}" if is_many else f"{len(counted):,}"
-        names = [self._shown(path) for path in self.passed_over]
-        names.sort(key=lambda name: name.startswith("."))  # Those surprise nobody.
+        # Hidden files come last, as they surprise nobody.
+        paths = sorted(self.passed_over, key=lambda path: path.name.startswith("."))
+        names = [self._shown(path) for path in paths[:_MOST_NAMED]]
+        names += [path.name for path in paths[_MOST_NAMED:]]
         noun = "file" if count == "1" else "files"
-        sentence = f"passed over {count} {noun} in {self.root}: {listing(names)}."
+        sentence = f"passed over {count} {noun} in {self.root}: {listing(names, _MOST_NAMED)}."
         parts = (p for path in self.passed_over for p in relative_name(path, self.root).split("/"))
         if not self.underscored and any(map(_is_underscored_data, parts)):
             sentence += " To read names that start with _, add underscored: true to the source."

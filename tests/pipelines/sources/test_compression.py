@@ -1,3 +1,6 @@
+import gzip
+import lzma
+
 import pytest
 import zstandard
 
@@ -20,3 +23,16 @@ def test_zstd_frames_are_read_in_turn_and_a_cut_inside_any_is_refused(tmp_path):
         path.write_bytes(zstandard.compress(b"one\n") + last[:size])
         with pytest.raises(InputError, match="not a whole zstd file"):
             texts(path)
+
+
+def test_gzip_members_may_be_padded_with_zeros(tmp_path):
+    path = tmp_path / "a.txt.gz"
+    padding = bytes(100_000)
+    path.write_bytes(gzip.compress(b"word " * 10**6) + padding + gzip.compress(b"end") + padding)
+    assert texts(path) == ["word " * 10**6 + "end"]
+
+
+def test_the_format_before_xz_is_read(tmp_path):
+    path = tmp_path / "a.txt.lzma"
+    path.write_bytes(lzma.compress(b"one\n", lzma.FORMAT_ALONE))
+    assert texts(path) == ["one"]
