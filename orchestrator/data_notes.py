@@ -44,8 +44,8 @@ def likely_copies(train: Dataset, valid: Dataset) -> Iterator[Records]:
 
 def overlap_note(name: str, overlap: Overlap, *, is_sampled: bool) -> str:
     scope = "in a sample, " if is_sampled else ""
-    share = overlap.copies / overlap.records
     return (
-        f"{name}: {scope}{overlap.copies:,} of {overlap.records:,} records ({share:.1%}) overlap "
-        f"with the training data, so they are not held out: {overlap.first} is in data.train too."
+        f"{name}: {scope}{overlap.copies:,} of {overlap.records:,} records, with "
+        f"{overlap.share:.1%} of the text, overlap with the training data and so are not held "
+        f"out: {overlap.first} is in data.train too."
     )

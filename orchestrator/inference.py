@@ -4,7 +4,6 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,9 @@ from typing import Any
 import torch
 from pydantic import TypeAdapter, ValidationError
 
-from orchestrator.data_notes import STRAY_QUOTES
 from orchestrator.inputs import evaluation_feed, make_task, validation_sets
 from orchestrator.job_file import describe, given_place, source_keys
+from orchestrator.questions import point_out_joined_lines, read_questions
 from orchestrator.results import say_malformed, say_signatures
 from orchestrator.run_folder import RunFolder
 from orchestrator.spec import Job, Model
@@ -27,11 +26,7 @@ from orchestrator.training.ranks import Ranks
 from pipelines.cache import Corpus, build
 from pipelines.dataset import Dataset
 from pipelines.errors import InputError
-from pipelines.labels import fold
-from pipelines.sources.delimited import joins_lines_by_guess
-from pipelines.sources.records import LABEL, Records
 from pipelines.sources.source import AnySource, Source
-from pipelines.sources.tagged import first_tags, opens_with_tag
 from pipelines.special_tokens import spelling, widest
 
 
@@ -73,61 +68,19 @@ def predict(run: Path | str, data: str, task_file: Path | None = None) -> Iterat
             with Path(keys["path"]).open("wb") as copy:
                 shutil.copyfileobj(sys.stdin.buffer, copy)
         try:
-            dataset = _questions(_source("INPUT", keys, task.job), task, columns, terminal)
+            dataset = read_questions(_source("INPUT", keys, task.job), task, columns, terminal)
             model = task.load(Ranks.current().device).eval()
             has_joined_lines = False
             for records in dataset.records():
                 for record in records.malformed:
                     terminal.say(f"Taken as empty: {record}")
                 if not has_joined_lines:
-                    has_joined_lines = _point_out_joined_lines(records, terminal)
+                    has_joined_lines = point_out_joined_lines(records, terminal)
                 with spelling(records.file.special_tokens):
                     results = list(task.predict(model, records))
                 yield from results
         except InputError as error:
             raise InputError(str(error).replace(f"{scratch}/", "")) from None
-
-
-def _questions(
-    source: Source, task: Task, columns: Mapping[str, str], terminal: Terminal
-) -> Dataset:
-    """Return the records to predict. Where a file can be read in two ways, the user is told."""
-    dataset = Dataset.of("INPUT", [source], task.job.task.questions, columns)
-    for note in dataset.passed_over():
-        terminal.say(note)
-    for file in filter(joins_lines_by_guess, dataset.files):
-        raise InputError(f"INPUT: {file.path} {STRAY_QUOTES}")
-    is_open = not source.format and dataset.files[0].format == "text" and LABEL in columns
-    if not is_open or not any(map(opens_with_tag, dataset.files)):
-        return dataset
-    # A tag that is a label is never text: it would show the model its answer.
-    labels = set(map(fold, getattr(task.recipe(training=False), "labels", ())))
-    if labels.isdisjoint(fold(tag) for file in dataset.files for tag in first_tags(file)):
-        terminal.say(
-            "INPUT: its <<<tags>>> are not this model's labels, so each line is read as text. "
-            "For tagged records, write {path: ..., format: tagged}."
-        )
-        return dataset
-    terminal.say(
-        "INPUT: it is read as tagged records, each of which runs to the next <<<label>>>. "
-        "For a record a line, write {path: ..., format: text}."
-    )
-    return replace(dataset, files=tuple(replace(file, format="tagged") for file in dataset.files))
-
-
-def _point_out_joined_lines(records: Records, terminal: Terminal) -> bool:
-    """Name the first cell of a table that holds several lines. Return whether there is one."""
-    file = records.file
-    if file.format not in ("csv", "tsv") or file.quotes:
-        return False
-    for place, *texts in zip(records.places, *records.texts, strict=True):
-        if any("\n" in text for text in texts):
-            terminal.say(
-                f"{file.name}, {records.name_place(place)}: quotes join several lines into one "
-                "record. If they are text, write {path: ..., quotes: false}."
-            )
-            return True
-    return False
 
 
 def _open_run(

@@ -27,6 +27,7 @@ _MOST_RECORDS = 1 << 20  # of a validation set
 class Overlap:
     copies: int
     records: int  # that were looked for
+    share: float  # of their text that is in the copies, which may be mere headings
     first: str  # where the first of the copies is in the validation data
 
 
@@ -35,18 +36,24 @@ class HeldOut:
     """The hashes of the validation records that have text."""
 
     hashes: np.ndarray  # [records]
+    lengths: np.ndarray  # [records], in characters
 
     @classmethod
     def read(cls, chunks: Iterable[Records]) -> Self:
-        parts = [np.empty(0, np.uint64)]
+        hashes = [np.empty(0, np.uint64)]
+        lengths = [np.empty(0, np.int64)]
         count = 0
         for records in chunks:
-            hashes = _hashes(records)
-            parts.append(hashes[hashes != 0])
-            count += len(parts[-1])
+            if not len(records):
+                continue
+            own = _hashes(records)
+            own_lengths = np.sum([list(map(len, texts)) for texts in records.texts], axis=0)
+            hashes.append(own[own != 0])
+            lengths.append(own_lengths[own != 0])
+            count += len(hashes[-1])
             if count >= _MOST_RECORDS:
                 break
-        return cls(np.concatenate(parts))
+        return cls(np.concatenate(hashes), np.concatenate(lengths))
 
     def overlap(self, found: Iterable[np.ndarray], chunks: Iterable[Records]) -> Overlap:
         """Count the records whose hashes were `found`. `chunks` are the validation data again."""
@@ -54,9 +61,12 @@ class HeldOut:
         is_found = np.zeros(len(distinct), bool)
         for hashes in found:
             is_found[np.searchsorted(distinct, hashes)] = True
-        copies = self.hashes[is_found[numbers]]
-        first = _place_of(copies[0], chunks) if len(copies) else ""
-        return Overlap(len(copies), len(self.hashes), first)
+        is_copy = is_found[numbers]
+        if not is_copy.any():
+            return Overlap(0, len(is_copy), 0.0, "")
+        share = self.lengths[is_copy].sum() / self.lengths.sum()
+        first = _place_of(self.hashes[is_copy][0], chunks)
+        return Overlap(int(is_copy.sum()), len(is_copy), float(share), first)
 
 
 def sampled_overlap(valid: Dataset, training: Iterable[Records]) -> Overlap:

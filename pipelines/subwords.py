@@ -6,7 +6,8 @@ from typing import Literal
 
 SubwordMarks = Literal["subword_nmt", "sentencepiece", "opennmt", "none"]
 
-_SPACE, _JOINER = "\u2581", "\uffed"
+_SPACE = "\u2581"
+_JOINER = "\uffed"
 _CONTINUED = re.compile(r"[^\s@]@@ \S")
 _LEAST_MARKED_WORDS = 0.001  # A large vocabulary cuts few words.
 _LEAST_MARKED_TEXTS = 0.9  # SentencePiece marks every word.

@@ -18,8 +18,7 @@ from pipelines.sources.records import File, Records, Span
 
 SAMPLE_BYTES = 128 << 20
 _READ_PER_KEPT = 4  # bytes of a file for each one of the sample, since not all of it is text
-_SPANS_PER_FILE = 8  # that are read, at least
-_SPANS_PER_SOURCE = 4096  # likewise
+_LEAST_SPANS = 512  # that are read of a source, and one of each file that is not tiny
 _LEAST_SPAN_BYTES = 4 << 10
 _MOST_SPANS = 1 << 24  # of a source, of which most are only counted
 # A file that cannot be split is read to its end, if it is among so many or fits so many bytes.
@@ -88,8 +87,8 @@ class _Sampler:
         """Read one span in every `stride`, at even distances through each file."""
         unsplit = []
         for number, file in enumerate(files):
-            span_bytes = min(file.size // _SPANS_PER_FILE, disk_bytes // _SPANS_PER_SOURCE)
-            span_bytes = max(span_bytes // stride, disk_bytes // _MOST_SPANS, _LEAST_SPAN_BYTES)
+            span_bytes = min(file.size, disk_bytes // _LEAST_SPANS) // stride
+            span_bytes = max(span_bytes, disk_bytes // _MOST_SPANS, _LEAST_SPAN_BYTES)
             spans = FORMATS[file.format].cut(file, span_bytes)
             first_spans = list(islice(spans, stride))
             phase = int(mix("sample", number)[0]) % stride

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
@@ -21,6 +22,7 @@ _ABSENT = object()
 
 Parsed = Iterator[tuple[int, dict[str, Any] | Malformed]]
 Namer = Callable[[int], str]
+Sampler = Callable[[], Sequence[dict[str, Any]]]
 
 
 def columns(file: File, wanted: Wanted) -> dict[str, str]:
@@ -45,7 +47,7 @@ def cut(file: File, size: int) -> Iterator[Span]:
 
 
 def read(file: File, span: Span) -> Iterator[Records]:
-    sample = _sample(file)
+    sample = cache(partial(_sample, file))  # Only a record that lacks a field needs it.
 
     def cells(record: dict[str, Any] | Malformed) -> list[str] | Malformed:
         try:
@@ -134,12 +136,12 @@ def _get(value: Any, name: str) -> Any:
     return _get(inner, rest) if rest and inner is not None else inner
 
 
-def _cell(file: File, record: dict[str, Any], field: str, sample: Sequence[dict[str, Any]]) -> str:
+def _cell(file: File, record: dict[str, Any], field: str, sample: Sampler) -> str:
     if (value := _get(record, column := file.columns[field])) is _ABSENT:
         # Spark leaves a null field out. With a field of another name, the text may be in that.
         own, others = (
             set(_names(record)),
-            (one for one in sample if _get(one, column) is not _ABSENT),
+            (one for one in sample() if _get(one, column) is not _ABSENT),
         )
         if any(own <= set(_names(other)) for other in others):
             return ""

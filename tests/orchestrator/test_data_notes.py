@@ -69,7 +69,7 @@ def test_validation_records_that_are_trained_on_are_counted(said, job, tmp_path,
     copied = [line.upper() for line in lines_of(job["data"]["train"])[:3]]
     rows = [json.dumps({"text": text}) for text in ["the new text", *copied]]
     message = said(command, job, f"data.valid={write_lines(tmp_path / 'b.jsonl', rows)}")
-    assert "3 of 4 records (75.0%) overlap" in message
+    assert "3 of 4 records, with " in message
     assert "line 2 of b.jsonl is in data.train too" in message
 
 

@@ -37,6 +37,7 @@ def test_the_overlap_is_found_by_content_in_every_piece(tmp_path, monkeypatch):
     train = dataset(write_lines(tmp_path / "a.txt", ["", *(spellings(n)[0] for n in range(300))]))
     held_out = ["new", "", spellings(299)[1], spellings(300)[0], *spellings(7)]
     valid = dataset(write_lines(tmp_path / "b.txt", held_out))
-    expected = Overlap(copies=5, records=7, first="line 3 of b.txt")
+    share = 1 - len("new" + spellings(300)[0]) / len("".join(held_out))
+    expected = Overlap(copies=5, records=7, share=pytest.approx(share), first="line 3 of b.txt")
     assert whole_overlap(tmp_path / "cache", valid, train, map) == expected
     assert whole_overlap(tmp_path / "cache", valid, train, None) == expected
