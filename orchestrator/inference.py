@@ -92,6 +92,10 @@ def _open_run(
         if hint := StudyFolder(folder.path).hint():
             raise InputError(f"{run} is not one run. {hint}")
         raise InputError(f"{run} is not a run. Give its folder, such as runs/NAME.")
+    if folder.finished_steps and (file := folder.damaged_model_file()):
+        raise InputError(
+            f"{file} is damaged or missing. To export the model again: samestep run {run}/job.yaml"
+        )
     if not folder.has_model:
         raise InputError(f"{run} has no model yet. Finish it: samestep run {run}/job.yaml")
     if folder.summary().get("status") != "finished":

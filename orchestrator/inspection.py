@@ -6,6 +6,7 @@ from rich.console import Console
 
 from orchestrator.branches import order_of
 from orchestrator.inputs import Inputs
+from orchestrator.own_settings import as_begun
 from orchestrator.spec import Job
 from orchestrator.study.rehearsal import rehearsal, rehearsed_plans
 from orchestrator.study.spec import Study
@@ -23,8 +24,9 @@ def inspect_step(spec: Job | Study, stage: str | None, step: int | None, as_json
     elif stage:
         raise InputError("--stage: this job has no stages. Leave it out.")
     else:
-        inputs = Inputs.of(spec, terminal)
-        task, order = inputs.task, order_of(spec, inputs.corpus("train", map, terminal), terminal)
+        inputs = Inputs.of(as_begun(spec), terminal)
+        task = inputs.task
+        order = order_of(inputs.job, inputs.corpus("train", map, terminal), terminal)
     job = task.job
     first = job.branch.step + 1 if job.branch else 1
     if (step := step or first) < first:

@@ -34,6 +34,7 @@ def as_begun(job: Job) -> Job:
         keys += _KEEPING
     else:
         keys = [key for key in keys if key not in _FOLLOWING]
+        keys = _without_other_sources(keys, job, record)
     return with_copies(_with_values(job, record, keys), job, keeper)
 
 
@@ -65,6 +66,15 @@ def _with_values(job: Job, record: Record, keys: list[str]) -> Job:
     with suppress(ValidationError):  # The job has changed, which is refused by key later on.
         return Job.model_validate(tree).model_copy(update={"tracking": job.tracking})
     return job
+
+
+def _without_other_sources(keys: list[str], job: Job, record: Record) -> list[str]:
+    """Leave out the keys of each source in whose place a branch names another."""
+    now = leaves(job.to_plain())
+    stored = leaves(record.job)
+    changed = {key for key in now if now[key] != stored.get(key)}
+    others = {key.rpartition(".")[0] for key in changed if key.endswith((".path", ".source"))}
+    return [key for key in keys if key.rpartition(".")[0] not in others]
 
 
 def _as_given(job: Job) -> Tree:

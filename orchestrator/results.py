@@ -66,12 +66,12 @@ class Results:
         }
 
     def _evaluation(self, last_step: int, best_step: int) -> Row:
-        """The exported model's."""
-        found: Row = {}
-        for row in self._journal.reader().new_rows():
+        """Return the row of the exported model's evaluation, or an empty one."""
+        for row in self._journal.newest_first("metrics"):
             step = last_step if row.get("exported") else best_step or last_step
-            found = row if "metrics" in row and row["step"] == step else found
-        return found
+            if row["step"] == step:
+                return row
+        return {}
 
 
 def say_malformed(data: Mapping[str, Any], terminal: Terminal) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from orchestrator import exported_model
 from orchestrator.exported_model import MODEL_MARKER
 from orchestrator.folder_lock import Confirm, locked
-from orchestrator.job_file import overridden, read_mapping, validated
+from orchestrator.job_file import overridden, read_mapping, validated, with_task_file
 from orchestrator.run_migration import from_format_1
 from orchestrator.run_place import at_its_place, output_and_name
 from orchestrator.run_record import FORMAT, Record
@@ -132,6 +132,8 @@ class RunFolder:
                 require_task_file(shown.get("task.file"), origin)
             file = str(task_file) if task_file else shown.get("task.file")
             tree = overridden(tree, {"task.type": shown.get("task.type"), "task.file": file})
+            if isinstance(self.path, Path):
+                tree = with_task_file(tree, self.path)
         elif task_file:
             raise InputError(f"--task-file: {self.path} has a built-in task. Remove the option.")
         return validated(tree, str(origin))

@@ -16,6 +16,12 @@ _VALUES_THEN = {
     "train.evaluate_examples": "all",
     "train.stop_on_divergence": True,
 }
+_OF_EACH_SOURCE = {"special_tokens": "none", "class_labels": "numbers", "detect_conventions": False}
+# By a key that shows the kind of task, since a user's own may build on a built-in one.
+_OF_TASKS_WITH: dict[str, dict[str, Any]] = {
+    "task.max_new_tokens": {"task.open_every_piece": False},
+    "task.bleu_tokenize": {"task.subword_marks": "none"},
+}
 # Format 1 did not note which keys were defaults. These may have other defaults now.
 _MAY_HAVE_BEEN_DEFAULTS = ("train.lr", "task.labels")
 
@@ -23,7 +29,7 @@ _MAY_HAVE_BEEN_DEFAULTS = ("train.lr", "task.labels")
 def from_format_1(stored: dict[str, Any], job: Tree) -> Record:
     """Return the record of a run from its run.json and its job.yaml."""
     written = leaves(job)
-    added = {key: value for key, value in _VALUES_THEN.items() if key not in written}
+    added = {key: value for key, value in _values_then(written).items() if key not in written}
     migrated = deepcopy(job)
     for key, value in added.items():
         set_leaf(migrated, key, value)
@@ -33,3 +39,13 @@ def from_format_1(stored: dict[str, Any], job: Tree) -> Record:
         defaults=[*added, *_MAY_HAVE_BEEN_DEFAULTS],
         place=f"{job['output']}/{job['name']}",
     )
+
+
+def _values_then(written: dict[str, Any]) -> dict[str, Any]:
+    values = dict(_VALUES_THEN)
+    for key in written:
+        values |= _OF_TASKS_WITH.get(key, {})
+        section, _, name = key.rpartition(".")
+        if section.startswith("data.") and name == "encoding":  # which every source has
+            values |= {f"{section}.{inner}": value for inner, value in _OF_EACH_SOURCE.items()}
+    return values

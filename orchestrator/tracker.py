@@ -15,7 +15,7 @@ from orchestrator.curves import Curves
 from orchestrator.tasks import Table
 from orchestrator.terminal import Terminal
 from orchestrator.tracking import SETTINGS, Address
-from orchestrator.training.journal import Journal
+from orchestrator.training.journal import TOTALS, Journal
 from orchestrator.training.reports import Row
 from pipelines.errors import one_line
 from pipelines.places import Place
@@ -144,10 +144,11 @@ class Tracker:
             self._answered = time.monotonic()
             with journal.lock:
                 if self._rewinds != journal.rewinds:
-                    self._rewinds, self._reader = journal.rewinds, journal.reader()
-                    self._curves, self._samples = Curves(self._steps), dict[int, list[Any]]()
+                    self._read_from(entry.logged_through, journal)
                 rows = list(islice(self._reader.new_rows(), _ROWS_AT_ONCE))
             entry.log([(row["step"], self._curves.add(row)) for row in rows])
+            if summed_up := [row["step"] for row in rows if TOTALS in row]:
+                entry.mark_logged(summed_up[-1])
             for row in (row for row in rows if row.get("samples")):
                 self._samples[row["step"]], has_samples = row["samples"], True
             for row in (row for row in rows if "profile" in row):
@@ -156,6 +157,14 @@ class Tracker:
                 break
         if has_samples and self._send_samples not in self._calls:
             self.send(self._send_samples)
+
+    def _read_from(self, step: int, journal: Journal) -> None:
+        """Start again at the totals of `step`, before which MLflow has every metric."""
+        self._rewinds = journal.rewinds
+        self._reader = journal.reader(max(step, 0))
+        self._curves = Curves(self._steps)
+        evaluations = journal.newest_first("samples")
+        self._samples: dict[int, list[Any]] = {row["step"]: row["samples"] for row in evaluations}
 
     def _send_profile(self, row: Row, entry: "Entry") -> None:
         name = row["profile"]
