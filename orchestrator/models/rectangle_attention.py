@@ -15,6 +15,9 @@ from orchestrator.models.cpu_kernels import DropoutMasks
 if TYPE_CHECKING:
     from orchestrator.models.attention import Packing
 
+_LONGEST_MASK = 2048  # A window's mask over a whole example grows with the square of its length.
+_LEAST_BLOCK = 128
+
 Shapes = Sequence[tuple[int, int]]
 """For each run, its number of examples and their length."""
 
@@ -43,6 +46,8 @@ def attend_in_rectangles(
     pairs = groupby(zip(queries.lengths.tolist(), keys.lengths.tolist(), strict=True))
     runs = [(len(list(run)), *lengths) for lengths, run in pairs]
     shapes = [[(run[0], run[side]) for run in runs] for side in (1, 2, 2)]
+    if window and keys.longest > max(_LONGEST_MASK, 3 * window):
+        return _long_and_local(query, key, value, keys, causal, window, scale, dropout)
     if not query.is_cpu:
         # With grouped heads, torch's only kernel for fp32 holds every score at once.
         key, value = _for_each_head(key, query), _for_each_head(value, query)
@@ -55,6 +60,40 @@ def attend_in_rectangles(
         k, v = _for_each_head(k, q), _for_each_head(v, q)
         seen = _seen(keys.longest, causal, window, q.device)
         return _WithDropout.apply(q * scale, k, v, shapes, seen, DropoutMasks(dropout))
+
+
+def _long_and_local(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    examples: Packing,
+    causal: bool,
+    window: int,
+    scale: float,
+    dropout: float,
+) -> torch.Tensor:
+    """Attend a block of queries at a time, so that memory and time are linear in the length."""
+    block = max(window - 1, _LEAST_BLOCK)
+    # A block's keys are those of the block before it, its own, and those of the next.
+    seen = _seen(3 * block, causal, window, query.device)
+    assert seen is not None
+    states = [query, _for_each_head(key, query), _for_each_head(value, query)]
+    if query.is_cpu:
+        states = [one.float() for one in states]
+
+    outputs = []
+    for example in zip(*(one.split(examples.lengths.tolist()) for one in states), strict=True):
+        queries, keys, values = (one.transpose(0, 1)[None].split(block, 2) for one in example)
+        for index, q in enumerate(queries):
+            near = slice(max(0, index - 1), index + (1 if causal else 2))
+            k = torch.cat(keys[near], 2)
+            v = torch.cat(values[near], 2)
+            first = block if index else 0
+            mask = seen[first : first + q.shape[2], : k.shape[2]]
+            with torch.autocast("cpu", enabled=False):
+                attended = scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale)
+            outputs.append(attended[0].transpose(0, 1))
+    return torch.cat(outputs)
 
 
 def _for_each_head(states: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
