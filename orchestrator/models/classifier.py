@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from orchestrator.models.encoders import Encoder
+from orchestrator.models.weights import label_layer
 from pipelines.ragged import Ragged
 
 # From one state for each example [examples, width] to its logits.
@@ -37,6 +38,6 @@ class Classifier(Encoder):
     @torch.no_grad()
     def reorder_labels(self, order: list[int]) -> None:
         """Label i takes the row of the head that label `order[i]` had."""
-        *_, last = (m for m in self.stock.modules() if isinstance(m, torch.nn.Linear))
+        _, last = label_layer(self.stock)
         for weights in last.parameters():
             weights.copy_(weights[order])

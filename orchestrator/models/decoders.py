@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy, linear
 from torch.utils.checkpoint import checkpoint
 
 from orchestrator.models.chunked_loss import CHUNK, chunked_cross_entropy
-from orchestrator.models.driver import Driver
+from orchestrator.models.driver import Driver, difference
 from pipelines.masking import NO_TARGET
 from pipelines.ragged import Ragged
 
@@ -44,6 +44,7 @@ class Decoder(Driver, ABC):
     def __init__(self, stock: Any) -> None:
         super().__init__(stock)
         self.has_plain_head = False  # whether the logits are a linear layer's output, unchanged
+        self._probe: Sequences | None = None
 
     @abstractmethod
     def run_packed(self, batch: Sequences) -> None:
@@ -100,15 +101,21 @@ class Decoder(Driver, ABC):
 
     def choose_path_on(self, batch: Sequences) -> str:
         """Takes each short cut that gives the stock logits on `batch`. Says which it took."""
+        self._probe = batch
         with self.trying():
             expected = self._stock_logits(batch)
             self.has_plain_head = self._is_head_plain(batch.take(slice(-1, None)))
+            if self.has_plain_head and self.stock.config.model_type not in self.unpadded:
+                self.has_plain_head = not difference(self.logits(batch), expected)
         if not self.has_plain_head:
             return (
                 f"{self.stock.config.model_type} changes its logits after its last layer, so it "
                 "runs on small padded micro-batches, and twice for each gradient."
             )
         return self.pack_if_equal(expected, lambda: self.logits(batch))
+
+    def probe_loss(self) -> torch.Tensor:
+        return self.loss(self._probe) if self._probe else super().probe_loss()
 
     def _head(self) -> tuple[torch.Tensor, torch.Tensor | None]:
         head = self.stock.get_output_embeddings()
@@ -120,10 +127,16 @@ class Decoder(Driver, ABC):
         """Fresh logits are too small to show a cap on them, so the head must give large ones."""
         if not isinstance(head := self.stock.get_output_embeddings(), torch.nn.Linear):
             return False
-        with head.register_forward_hook(lambda _, __, output: torch.full_like(output, 100)):
+        shapes = []
+
+        def saturate(head: torch.nn.Module, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+            shapes.append(output.shape)
+            return torch.full_like(output, 100)
+
+        with head.register_forward_hook(saturate):
             logits = self.run_padded(batch)
         plain = 100 + getattr(self.stock, "final_logits_bias", 0)
-        return logits.shape[2] == head.out_features and bool((logits == plain).all())
+        return shapes == [logits.shape] and bool((logits == plain).all())
 
     def _stock_logits(self, batch: Sequences) -> torch.Tensor:
         return self._unpad(self.run_padded(batch), batch)

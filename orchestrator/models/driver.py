@@ -11,12 +11,14 @@ from numpy.typing import ArrayLike
 
 from orchestrator.models.attention import PACKED, Packing, is_rectangle, use_attention
 from orchestrator.models.chunked_loss import Softmax, softmax_and_logsumexp
+from orchestrator.models.config_keys import unset_sizes
 from pipelines.errors import InputError, one_line
 from pipelines.ragged import Ragged
 from pipelines.tokenization import Tokenizer
 
-_MIN_FILL = 0.75  # of a padded rectangle's width, by each example in it
+MIN_FILL = 0.75  # of a padded rectangle's width, by each example in it
 _PROBE_TOKENS = 192
+_STAND_IN_TOKENS = 12
 _PROBE_TOLERANCE = 1e-4
 
 
@@ -27,14 +29,18 @@ class Driver(torch.nn.Module):
         super().__init__()
         self.stock, self._stock_attention = stock, stock.config._attn_implementation
         self.packed = False
+        self.min_fill = MIN_FILL  # 1 for a model whose results padding would change
         self.in_one_pass = False  # whether a micro-batch must be one rectangle, as FSDP needs
         self.softmax: Softmax = softmax_and_logsumexp  # of the loss, which may be compiled
+        self.takes_bf16 = stock.config.model_type != "deberta"  # whose mask overflows in it
         self.has_tiled_attention = False
         # It would read the ids back from the GPU in every pass, to look for padding.
         stock.base_model.warn_if_padding_and_no_attention_mask = _no_warning
 
     def rectangles(self, *sides: np.ndarray, tokens: float = np.inf) -> Iterable[slice]:
-        return [slice(0, len(sides[0]))] if self.in_one_pass else rectangles(*sides, tokens=tokens)
+        if self.in_one_pass:
+            return [slice(0, len(sides[0]))]
+        return rectangles(*sides, tokens=tokens, min_fill=self.min_fill)
 
     def padding_in(self, *sides: np.ndarray, tokens: float = np.inf) -> int:
         """Of those rectangles."""
@@ -75,17 +81,31 @@ class Driver(torch.nn.Module):
             self._pack(was_packed)
 
     @contextmanager
-    def trying(self) -> Iterator[None]:
+    def trying(self, *, training: bool = False) -> Iterator[None]:
         """Around a model's first run, where a config that was accepted may still fail."""
-        self.eval()
+        self.train(training)
         try:
-            with torch.no_grad():
+            with torch.set_grad_enabled(training):
                 yield
-        except (RuntimeError, TypeError, ValueError, IndexError) as error:
+        except (InputError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # each architecture fails in its own way
             raise InputError(
-                f"model.config: {self.stock.config.model_type} cannot run with these values: "
-                f"{one_line(error)}."
-            ) from None
+                f"model: transformers' {type(self.stock).__name__} fails on token ids with this "
+                f"config: {type(error).__name__}: {one_line(error)}."
+                f"{unset_sizes(self.stock.config)} Change model.config, or choose another model."
+            ) from error
+
+    def probe_examples(self, tokenizer: Tokenizer, max_length: int) -> Ragged:
+        """Return the examples of `choose_path`. A stand-in need only show that it runs."""
+        is_stand_in = getattr(self.stock, "is_stand_in", False)
+        return probe_examples(
+            tokenizer, min(max_length, _STAND_IN_TOKENS) if is_stand_in else max_length
+        )
+
+    def probe_loss(self) -> torch.Tensor:
+        """Return a loss on the examples of `choose_path`, to try the backward pass with."""
+        return torch.zeros(())
 
     @torch.no_grad()
     def pack_if_equal(self, expected: torch.Tensor, logits: Callable[[], torch.Tensor]) -> str:
@@ -122,13 +142,15 @@ def difference(logits: torch.Tensor, expected: torch.Tensor) -> float:
     return 0.0 if gap <= _PROBE_TOLERANCE * expected.abs().max().item() else gap
 
 
-def rectangles(*sides: np.ndarray, tokens: float = np.inf) -> Iterator[slice]:
+def rectangles(
+    *sides: np.ndarray, tokens: float = np.inf, min_fill: float = MIN_FILL
+) -> Iterator[slice]:
     """Runs of examples of similar lengths, given for each side. One holds up to `tokens`."""
     start, widths, shortest = 0, [0] * len(sides), np.inf
     for row, lengths in enumerate(zip(*(side.tolist() for side in sides), strict=True)):
         widths, shortest = list(map(max, widths, lengths)), min(shortest, sum(lengths))
         is_full = (row - start + 1) * sum(widths) > tokens
-        if row and (is_full or shortest < _MIN_FILL * sum(widths)):
+        if row and (is_full or shortest < min_fill * sum(widths)):
             yield slice(start, row)
             start, widths, shortest = row, list(lengths), sum(lengths)
     if len(sides[0]):
@@ -158,6 +180,6 @@ def checkpoint_activations(model: torch.nn.Module) -> None:
 def probe_examples(tokenizer: Tokenizer, max_length: int) -> Ragged:
     """Examples that would show a leak between neighbours, a lost window or a shifted position."""
     room = tokenizer.room(min(max_length, _PROBE_TOKENS))
-    lengths = np.minimum([room, 22, 22, 7], room)
+    lengths = np.minimum([room, 22, 22, min(7, max(1, room - 3))], room)
     values = np.random.default_rng(0).choice(tokenizer.ordinary_ids, lengths.sum())
     return Ragged.from_lengths(values, lengths).framed(tokenizer.opening, tokenizer.closing)

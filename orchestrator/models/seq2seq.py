@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from orchestrator.models.decoders import Decoder, Sequences
-from orchestrator.models.driver import probe_examples
 from pipelines.ragged import Ragged
 from pipelines.tokenization import Tokenizer
 
@@ -66,13 +65,23 @@ class Seq2Seq(Decoder):
         if source.digest != target.digest:
             # torch never trains the row of the padding id, which in the source may be a word.
             self.stock.get_encoder().get_input_embeddings().padding_idx = None
-        ids = probe_examples(target, max_length)
-        sources = probe_examples(source, max_length).take(np.array([3, 1, 2, 0]))
-        return self.choose_path_on(Sequences(ids, ids, sources))
+        ids = self.probe_examples(target, max_length)
+        sources = self.probe_examples(source, max_length).take(np.array([3, 1, 2, 0]))
+        note = self.choose_path_on(Sequences(ids, ids, sources))
+        with self.trying(), self.as_stock():
+            self._try_search(sources.take(slice(2)), ids.values[:2])
+        return note
 
     def decoding(self, source: Ragged) -> "_Decoding":
         """Within `as_stock`."""
         return _Decoding(self.stock, *self.pad(source))
+
+    def _try_search(self, sources: Ragged, tokens: np.ndarray) -> None:
+        """Take two steps as a beam search would, which otherwise runs first at an evaluation."""
+        decoding = self.decoding(sources)
+        decoding.step(self.tensor(tokens))
+        decoding.keep(self.tensor(np.array([1, 1])))
+        decoding.step(self.tensor(tokens))
 
     def _encode_packed(self, source: Ragged) -> torch.Tensor:
         """[1, tokens, width]. Sorted, sources of equal length share a call of attention."""
@@ -94,7 +103,9 @@ class Seq2Seq(Decoder):
 class _Decoding:
     def __init__(self, stock: Any, ids: torch.Tensor, mask: torch.Tensor) -> None:
         self._stock, self._mask, self._cache = stock, mask, None
-        self._memory = stock.get_encoder()(input_ids=ids, attention_mask=mask)[0]
+        encoded = stock.get_encoder()(input_ids=ids, attention_mask=mask)
+        self._memory = encoded[0]
+        self._encoder_output = type(encoded)
         self._sources = torch.arange(len(ids), device=ids.device)  # of each row
         # The name changed within the releases of transformers that we support.
         is_new = "cache" in signature(stock.forward).parameters
@@ -102,7 +113,7 @@ class _Decoding:
 
     def step(self, tokens: torch.Tensor) -> torch.Tensor:
         output = self._stock(
-            encoder_outputs=(self._memory,),
+            encoder_outputs=self._encoder_output(last_hidden_state=self._memory),
             attention_mask=self._mask,
             decoder_input_ids=tokens[:, None],
             use_cache=True,

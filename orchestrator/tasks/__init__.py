@@ -143,7 +143,7 @@ class Task(ABC):
         import torch
 
         if blueprint := getattr(self, "blueprint", None):
-            self.export(_Hollow(blueprint.config), folder)
+            self.export(_Hollow(blueprint.meta_model()), folder)
         else:
             self.export(self.build(torch.device("cpu"))[0], folder)
 
@@ -153,8 +153,11 @@ class _Hollow:
 
     soft = None
 
-    def __init__(self, config: Any) -> None:
-        self.stock, self.save_pretrained = self, config.save_pretrained
+    def __init__(self, meta_model: Any) -> None:
+        meta_model.config.architectures = [type(meta_model).__name__]
+        self.stock = self
+        self.config = meta_model.config
+        self.save_pretrained = meta_model.config.save_pretrained
 
 
 def loss_and_perplexity(statistics: Statistics) -> dict[str, float]:

@@ -8,12 +8,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+import transformers
 from rich.text import Text
 from torch.nn.functional import cross_entropy
 
 from orchestrator import confusion
 from orchestrator.models.blueprint import Blueprint
 from orchestrator.models.classifier import Classifier
+from orchestrator.models.configs import text_config
 from orchestrator.models.encoders import Encoder, token_types
 from orchestrator.spec import Job
 from orchestrator.tasks import Loss, Statistics, Task
@@ -27,6 +29,7 @@ from pipelines.ragged import Ragged
 from pipelines.recipes import Examples
 from pipelines.recipes.classification import ClassificationOptions, ClassificationRecipe
 from pipelines.sources.records import Records
+from pipelines.tokenization import Tokenizer
 
 
 class Labelling(Task):
@@ -146,6 +149,8 @@ class Classification(Labelling):
             label2id={label: index for index, label in enumerate(labels)},
             problem_type="single_label_classification",
         )
+        self._pad_id = _pad_id(self.blueprint.config, self.vocabulary)
+        self.blueprint = self.blueprint.with_padding(self._pad_id)
         if isinstance(job.data.train[0].text, tuple):
             frame = Frame.pair(self.vocabulary, token_types(self.blueprint.config))
         else:
@@ -177,13 +182,37 @@ class Classification(Labelling):
 
     def export(self, model: Classifier, folder: Path) -> None:
         """With `truncation=True`, a stock pipeline then cuts a long text as evaluation did."""
+        reads_the_last_column = getattr(self.blueprint.config, "summary_type", None) == "last"
+        padding = {"padding_side": "left" if reads_the_last_column else "right"}
+        if "pad" not in self.vocabulary.roles:
+            padding["pad_token"] = self.tokenizer.convert_ids_to_tokens(self._pad_id)
         self.blueprint.save(
             model.stock,
             self.tokenizer,
             folder,
             model_max_length=self.job.data.max_length,
             truncation_side="left" if self.overflow == "keep_end" else "right",
+            **padding,
         )
+
+
+def _pad_id(config: Any, tokenizer: Tokenizer) -> int:
+    """Return the token that the model and the exported tokenizer both take as padding.
+
+    A decoder classifies by the last token that is not this one.
+    """
+    own = getattr(text_config(config), "pad_token_id", None)
+    roles = [tokenizer.roles.get(role) for role in ("pad", "eos", "sep", "unk")]
+    candidates = [roles[0], own, *roles, *tokenizer.special_ids]
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
+        candidates.insert(0, own)  # Some encoders number their positions from it.
+    for candidate in candidates:
+        if candidate in tokenizer.special_ids:
+            return candidate
+    raise InputError(
+        "tokenizer: it has no special token, and a classifier needs one to pad with. "
+        "Use one with [PAD] or <pad>."
+    )
 
 
 def _inputs(examples: Examples) -> tuple[Ragged, np.ndarray]:

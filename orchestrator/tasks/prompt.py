@@ -13,7 +13,7 @@ from orchestrator.models.prompted import PromptedModel
 from orchestrator.spec import Job
 from orchestrator.tasks.classification import Labelling
 from orchestrator.tokenizer import StockTokenizer, require_roles
-from pipelines.errors import InputError, one_line
+from pipelines.errors import InputError, listing, one_line
 from pipelines.recipes.prompt import PromptOptions, PromptRecipe, prompt_frame
 from pipelines.template import Template
 from pipelines.tokenization import Tokenizer
@@ -50,12 +50,15 @@ class Prompt(Labelling):
         return _SOFT_LR if self.options.freeze_backbone else super().default_lr
 
     def build(self, device: torch.device) -> tuple[PromptedModel, list[str]]:
-        stock, notes = self.blueprint.build()
-        if notes and (self.options.freeze_backbone or self.job.train.steps == 0):
+        train = self.job.train
+        is_untrained = self.options.freeze_backbone or train.steps == 0 or train.epochs == 0
+        if is_untrained and (fresh := self.blueprint.fresh_tensors()):
             raise InputError(
-                f"model.pretrained: {notes[0]} This job would not train them, so its answers would "
-                "be random. Use a masked language model, such as FacebookAI/roberta-base."
+                f"model.pretrained: {self.blueprint.pretrained} lacks {listing(fresh, 2)}. This "
+                "job would not train them, so its answers would be random. Use a masked language "
+                "model, such as FacebookAI/roberta-base."
             )
+        stock, notes = self.blueprint.build()
         stock.requires_grad_(not self.options.freeze_backbone)
         model = PromptedModel(stock, self.vocabulary, self.words, self.template.count("soft"))
         if model.soft is not None and (path := self._stored_soft_tokens()):

@@ -66,7 +66,7 @@ def samples(
 @contextmanager
 def _inferring(task: Task, model: torch.nn.Module, device: torch.device) -> Iterator[None]:
     model.eval()
-    in_bf16 = evaluates_in_bf16(task.job.train, device)
+    in_bf16 = evaluates_in_bf16(task.job.train, device, model)
     with (
         torch.no_grad(),
         torch.autocast(device.type, torch.bfloat16, enabled=in_bf16),

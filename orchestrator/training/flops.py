@@ -1,11 +1,14 @@
 """A model's arithmetic, counted as published MFU figures count it, and the peaks of some GPUs."""
 
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from orchestrator.models.configs import text_config
 from pipelines.ragged import Ragged
 from pipelines.recipes import Examples
 
@@ -19,6 +22,8 @@ _PEAKS = {
     "A100": 312,
     "L40S": 362,
 }
+_WITHOUT_ATTENTION = ("linear_attention", "mamba", "conv", "moe", "mlp")
+_OTHER_MEDIA = re.compile("vision|visual|audio|multi_modal")  # towers that no text goes through
 
 
 def peak_tflops(device: torch.device, bf16: bool) -> int | None:
@@ -41,7 +46,7 @@ def layer_matrices(model: torch.nn.Module) -> dict[str, torch.Size]:
         for path, module in model.named_modules()
         if module is not head and not isinstance(module, torch.nn.Embedding)
         for name, weight in module.named_parameters(recurse=False)
-        if weight.ndim >= 2
+        if weight.ndim >= 2 and not _OTHER_MEDIA.search(path)
     }
 
 
@@ -70,14 +75,18 @@ class FlopCounter:
 
     def __init__(self, model: torch.nn.Module) -> None:
         config = getattr(getattr(model, "stock", model), "config", None)
+        is_encoder_decoder = getattr(config, "is_encoder_decoder", False)
+        if hasattr(config, "sub_configs"):
+            config = text_config(config)
         head = vocabulary_head(model)
-        self._head_weights = head.get_parameter("weight").numel() if head is not None else 0
+        head_weights = head.parameters() if head is not None else ()
+        self._head_weights = sum(weight.numel() for weight in head_weights if weight.ndim > 1)
         used = {
             name: round(shape.numel() * _uses(name, config))
             for name, shape in layer_matrices(model).items()
         }
         self._encoder = None
-        if getattr(config, "is_encoder_decoder", False):
+        if is_encoder_decoder:
             encoding = sum(count for name, count in used.items() if ".encoder." in name)
             self._encoder = _stack(config, encoding, is_causal=False)
             self._stack = _stack(config, sum(used.values()) - encoding, is_causal=True)
@@ -98,25 +107,37 @@ class FlopCounter:
 
 
 def _stack(config: Any, weights: int, is_causal: bool) -> _Stack:
-    heads = getattr(config, "num_attention_heads", 0)
+    heads = _number(config, "num_attention_heads")
     if not heads:
         return _Stack(weights, 0, [], is_causal)
-    width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
-    layers = config.num_hidden_layers
+    width = heads * (_number(config, "head_dim") or _number(config, "hidden_size") // heads)
+    layers = _number(config, "num_hidden_layers")
     if is_causal:
-        layers = getattr(config, "decoder_layers", layers)
+        layers = _number(config, "decoder_layers") or layers
     kinds = getattr(config, "layer_types", None) or ["full_attention"] * layers
-    reaches = [config.sliding_window if kind == "sliding_attention" else None for kind in kinds]
+    window = _number(config, "sliding_window") or None
+    attending = [kind for kind in kinds if kind not in _WITHOUT_ATTENTION]
+    reaches = [window if kind == "sliding_attention" else None for kind in attending]
     return _Stack(weights, width, reaches, is_causal)
+
+
+def _number(config: Any, *keys: str) -> int:
+    """Return the first of these keys that the config has as one number for all layers, or 0."""
+    for key in keys:
+        # A config refuses, with an error of its own, to give a key that differs between layers.
+        with suppress(Exception):
+            if isinstance(value := getattr(config, key), int):
+                return value
+    return 0
 
 
 def _uses(name: str, config: Any) -> float:
     """How often a token meets that matrix."""
     if ".albert_layer_groups." in name:
         return config.num_hidden_layers / config.num_hidden_groups
-    experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None)
-    if ".experts." in name and isinstance(experts, int):
-        return getattr(config, "num_experts_per_tok", 1) / experts
+    experts = _number(config, "num_local_experts", "num_experts", "n_routed_experts")
+    if ".experts." in name and experts:
+        return (_number(config, "num_experts_per_tok", "top_k_experts", "moe_topk") or 1) / experts
     return 1
 
 

@@ -1,7 +1,7 @@
 """One update of the weights, the same however the step is divided among ranks and passes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +11,7 @@ import torch
 from orchestrator.models.attention import without_cudnn_attention
 from orchestrator.models.cpu_kernels import CpuKernels, backward
 from orchestrator.models.driver import checkpoint_activations, to_device
+from orchestrator.models.experts import Balancing, autocast_experts
 from orchestrator.tasks import Task
 from orchestrator.training import state
 from orchestrator.training.checkpoints import Checkpoints, Rows
@@ -40,6 +41,17 @@ class StepResult:
     checksum: int
     grad_norm: float
     lr: float
+    aux_loss: float | None = None  # a mixture of experts' balancing loss, without its coefficient
+
+
+@dataclass
+class _Sums:
+    """Over the micro-batches of one rank."""
+
+    loss: torch.Tensor
+    aux_loss: torch.Tensor  # each micro-batch's, times its targets
+    targets: int = 0
+    padding: int = 0
 
 
 class QueuedStep:
@@ -67,6 +79,7 @@ class QueuedStep:
             checksum=int(totals["checksum"]) % 2**32,
             grad_norm=totals["grad_norm"],
             lr=self._lr,
+            aux_loss=totals["aux_loss"] / totals["targets"] if totals["aux_loss"] else None,
         )
         return result, totals["pauses"] > 0
 
@@ -77,21 +90,33 @@ class Learner:
     ) -> None:
         """`micro_tokens` replaces the job's, once that has proved too many."""
         self.task, self.schedule, self.ranks = task, schedule, ranks
-        job, options, device = task.job, schedule.options, ranks.device
+        self._given_micro_tokens = micro_tokens
+        self._set_up()
+
+    def _set_up(self, untied: Sequence[str] = ()) -> None:
+        task = self.task
+        ranks = self.ranks
+        job = task.job
+        options = self.schedule.options
+        device = ranks.device
         torch.manual_seed(job.seed)
         self.model, self.notes = task.build(device)
+        state.untie(self.model, untied)
         for parameter in self.model.parameters():
             ranks.copy_leader(parameter.detach())
         if options.activation_checkpointing:
             checkpoint_activations(self.model)
         self._flops = FlopCounter(self.model)
 
-        self.bf16 = trains_in_bf16(options, device)
-        self.is_compiled = compiles(schedule, self.model, device, self.bf16, self.work_of_a_rank())
+        self.bf16 = trains_in_bf16(options, device, self.model)
+        if self.bf16:
+            autocast_experts(self.model)
+        self._balancing = Balancing.of(self.model) if options.aux_loss else None
+        work = self.work_of_a_rank()
+        self.is_compiled = compiles(self.schedule, self.model, device, self.bf16, work)
         self.is_sharded = job.cluster.sharding == "fsdp" and ranks.size > 1
-        self.micro_batch = MicroBatchSize(
-            micro_tokens or self._micro_tokens(), job.longest_example, not self.is_sharded
-        )
+        micro_tokens = self._given_micro_tokens or self._micro_tokens()
+        self.micro_batch = MicroBatchSize(micro_tokens, job.longest_example, not self.is_sharded)
         self.sharding = (Sharded if self.is_sharded else Replicated)(self.model, task, ranks)
         self.optimizer = Optimizer(self.model, options)
 
@@ -111,13 +136,13 @@ class Learner:
     def queue(self, batch: Batch, wants_pause: Callable[[], bool] = bool) -> QueuedStep:
         """Queues all of a step's work, without reading anything from a GPU."""
         tokens = int(batch.examples["length"].to_numpy().sum())
-        loss, targets, padding = self.micro_batch.fit(partial(self._backward, batch), tokens)
+        sums = self.micro_batch.fit(partial(self._backward, batch), tokens)
         totals = self._sum_over_ranks(
-            loss,
-            targets=targets,
+            sums,
+            targets=sums.targets,
             tokens=tokens,
-            padding=padding,
-            flops=self._flops.count(batch.examples, targets),
+            padding=sums.padding,
+            flops=self._flops.count(batch.examples, sums.targets),
             checksum=checksum(batch.examples),
             pauses=wants_pause(),
         )
@@ -136,29 +161,45 @@ class Learner:
         return share
 
     def load(self, checkpoints: Checkpoints, step: int) -> None:
+        try:
+            self._restore(checkpoints, step)
+            return
+        except state.UntiedWeights as error:
+            untied = error.args[0]
+        del self.model, self.sharding, self.optimizer, self._balancing
+        self._set_up(untied)
+        self._restore(checkpoints, step)
+
+    def _restore(self, checkpoints: Checkpoints, step: int) -> None:
         state.restore(self.model, self.optimizer, checkpoints.read(step, self.ranks), self.ranks)
 
-    def _backward(self, batch: Batch, micro_tokens: int) -> tuple[torch.Tensor, int, int]:
-        """Takes the gradient of this rank's summed loss. Gives the loss, targets and padding."""
+    def _backward(self, batch: Batch, micro_tokens: int) -> _Sums:
+        """Take the gradient of this rank's summed loss."""
         job, device = self.task.job, self.ranks.device
         torch.manual_seed(int(mix(job.seed, "dropout", batch.step, self.ranks.rank)[0]))
         self.model.train()
-        total = torch.zeros((), dtype=torch.float64, device=device)
-        targets = padding = 0
+        sums = _Sums(*torch.zeros((2,), dtype=torch.float64, device=device))
+        balancing = self._balancing
         for forward in self.sharding.passes(batch.examples, micro_tokens):
-            with self.kernels():
+            with self.kernels(), balancing.recording() if balancing else nullcontext():
                 with torch.autocast(device.type, torch.bfloat16, enabled=self.bf16):
                     loss = forward()
-                backward(loss.total)
-            total += loss.total.detach()
-            targets += loss.count
-            padding += loss.padding
-        return total, targets, padding
+                objective = loss.total
+                if balancing and (aux := balancing.loss()):
+                    # It is a mean, and the step's gradient will be divided by all the targets.
+                    objective = objective + loss.count * aux.weighted
+                    sums.aux_loss += loss.count * aux.balancing.detach()
+                backward(objective)
+            sums.loss += loss.total.detach()
+            sums.targets += loss.count
+            sums.padding += loss.padding
+        return sums
 
-    def _sum_over_ranks(self, loss: torch.Tensor, **counts: int) -> dict[str, torch.Tensor]:
+    def _sum_over_ranks(self, sums: _Sums, **counts: int) -> dict[str, torch.Tensor]:
         """All in one all-reduce."""
-        own = torch.cat([loss[None], to_device(list(counts.values()), loss.dtype, loss.device)])
-        return dict(zip(["loss", *counts], self.ranks.add_up(own), strict=True))
+        losses = torch.stack([sums.loss, sums.aux_loss])
+        own = torch.cat([losses, to_device(list(counts.values()), losses.dtype, losses.device)])
+        return dict(zip(["loss", "aux_loss", *counts], self.ranks.add_up(own), strict=True))
 
     def work_of_a_rank(self) -> float:
         """Roughly, in floating-point operations over the whole run."""

@@ -11,10 +11,12 @@ def has_bf16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
-def trains_in_bf16(options: Training, device: torch.device) -> bool:
-    return options.precision == "bf16" or (options.precision == "auto" and has_bf16(device))
+def trains_in_bf16(options: Training, device: torch.device, model: object = None) -> bool:
+    if options.precision == "auto":
+        return has_bf16(device) and getattr(model, "takes_bf16", True)
+    return options.precision == "bf16"
 
 
-def evaluates_in_bf16(options: Training, device: torch.device) -> bool:
+def evaluates_in_bf16(options: Training, device: torch.device, model: object = None) -> bool:
     """A CPU loses little to fp32. A GPU would lose its tensor cores and its attention kernels."""
-    return device.type == "cuda" and trains_in_bf16(options, device)
+    return device.type == "cuda" and trains_in_bf16(options, device, model)

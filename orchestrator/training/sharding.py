@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.nn import Module, Parameter
 
-from orchestrator.models.driver import Driver, rectangles, repeated_layers
+from orchestrator.models.driver import MIN_FILL, Driver, rectangles, repeated_layers
 from orchestrator.tasks import Loss, Task
 from orchestrator.training.ranks import Ranks
 from pipelines.feed import micro_batches
@@ -114,7 +114,9 @@ class Sharded:
     def _micro_batches(self, examples: Examples, tokens: int) -> Iterator[Examples]:
         if getattr(self._model, "packed", True):
             return micro_batches(examples, tokens)
-        return (examples[rows] for rows in rectangles(examples["length"].to_numpy(), tokens=tokens))
+        lengths = examples["length"].to_numpy()
+        min_fill = getattr(self._model, "min_fill", MIN_FILL)
+        return (examples[rows] for rows in rectangles(lengths, tokens=tokens, min_fill=min_fill))
 
     def _loss(self, examples: Examples) -> Loss:
         total, loss = self._root(lambda model: self._task.loss(model, examples))

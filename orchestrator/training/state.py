@@ -11,6 +11,22 @@ from orchestrator.training.sharding import is_sharded, local
 from pipelines.errors import JobError
 
 
+class UntiedWeights(Exception):
+    """The checkpoint holds separate values for these names, which the model ties to others.
+
+    Whatever the config says, transformers unties pretrained weights that differ, as in T5 v1.1.
+    """
+
+
+def untie(model: torch.nn.Module, names: Iterable[str]) -> None:
+    """Give each of these parameters a tensor of its own."""
+    for name in names:
+        path, _, attribute = name.rpartition(".")
+        tied = model.get_parameter(name)
+        own = torch.nn.Parameter(tied.detach().clone(), tied.requires_grad)
+        setattr(model.get_submodule(path), attribute, own)
+
+
 def snapshot(model: torch.nn.Module, optimizer: Optimizer, ranks: Ranks) -> list[Rows]:
     """A copy of this rank's share, which training may then go on without."""
     share = []
@@ -28,9 +44,15 @@ def snapshot(model: torch.nn.Module, optimizer: Optimizer, ranks: Ranks) -> list
 def restore(
     model: torch.nn.Module, optimizer: Optimizer, stored: Iterable[Rows], ranks: Ranks
 ) -> None:
-    weights, seen = _weights(model), set()
+    weights = _weights(model)
+    tied = model.state_dict().keys() - weights.keys()
+    seen = set()
     for name, first, values in stored:
-        if (owner := name.partition("/")[0]) not in weights:
+        owner = name.partition("/")[0]
+        if owner in tied:
+            seen.add(owner)
+            continue
+        if owner not in weights:
             raise _misfit(f"has no {owner}")
         seen.add(name)
         tensor = weights[name] if name == owner else optimizer.slot(name, values.ndim)
@@ -41,6 +63,8 @@ def restore(
         low, high = max(start, first), min(stop, first + len(values))
         if low < high:
             local(tensor)[low - start : high - start] = values[low - first : high - first]
+    if untied := seen & tied:
+        raise UntiedWeights(sorted(untied))
     if lacking := weights.keys() - seen:
         raise _misfit(f"also has {min(lacking)}")
 

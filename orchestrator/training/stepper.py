@@ -83,6 +83,8 @@ class Stepper:
             "workers": self._ranks.size,
             "peak_memory": peak_memory(self._ranks.device),
         }
+        if result.aux_loss is None:
+            del row["aux_loss"]
         if self._peak_tflops:
             row["peak_tflops"] = self._peak_tflops
         if was_warming_up:

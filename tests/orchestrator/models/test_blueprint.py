@@ -26,8 +26,11 @@ from tests.support import TINY, hub, task_of, write_lines
         (["model.architecture=modern-bert"], "Did you mean modernbert?"),
         (["model.architecture=gpt2"], "no AutoModelForMaskedLM for gpt2"),
         (["model.pretrained=./nowhere"], "does not exist"),
-        (["data.max_length=513", "batch.tokens=1024"], "513 is beyond the model's 512 positions"),
-        (["data.max_length=512", "model.architecture=roberta"], "beyond the model's 511 positions"),
+        (["model.config.max_position_embeddings=31"], "32 is beyond the model's 31 positions"),
+        (
+            ["model.config.max_position_embeddings=32", "model.architecture=roberta"],
+            "31 positions. Lower it, or remove model.config.max_position_embeddings",
+        ),
         (["data.max_length=2"], "no room for text"),
     ],
 )
