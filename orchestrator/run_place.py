@@ -24,7 +24,7 @@ def output_and_name(folder: Place) -> tuple[Place, str]:
 def at_its_place(stored: dict[str, Any], folder: Place) -> dict[str, Any]:
     """Return a run's stored job as that of the run in `folder`."""
     output, name = output_and_name(folder)
-    tree = deepcopy(stored) | {"output": str(output), "name": name}
+    tree: dict[str, Any] = deepcopy(stored) | {"output": str(output), "name": name}
     old_output = stored.get("output")
     if old_output == str(output) or not isinstance(tree.get("data"), dict):
         return tree

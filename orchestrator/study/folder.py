@@ -4,7 +4,6 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
-from itertools import chain
 from typing import Any
 
 from orchestrator.folder_lock import Confirm, locked
@@ -79,10 +78,11 @@ class StudyFolder:
 
     def _place_of_its_runs(self) -> str:
         """Format 1 did not note the study's own place."""
-        files = chain(self.path.glob("*/run.json"), self.path.glob("*/*/run.json"))
-        if not ((file := next(files, None)) and (record := RunFolder(file.parent).record())):
-            return ""
-        return f"{record.job['output']}/{record.job['name'].partition('/')[0]}"
+        for pattern in ("*/run.json", "*/*/run.json"):
+            for file in self.path.glob(pattern):
+                settings = RunFolder(file.parent).settings()
+                return f"{settings['output']}/{settings['name'].partition('/')[0]}"
+        return ""
 
     def write_record(self, record: StudyRecord) -> None:
         write_json(self.path / "study.json", asdict(record))
