@@ -3,8 +3,9 @@
 import re
 from collections.abc import Mapping
 
-from orchestrator.inputs import training_order
+from orchestrator.inputs import make_task, training_order
 from orchestrator.run_folder import RunFolder
+from orchestrator.run_record import Record
 from orchestrator.spec import Branch, Job, flatten
 from orchestrator.tasks import Task
 from orchestrator.terminal import Terminal
@@ -15,8 +16,10 @@ from pipelines.order import Order
 # What the checkpoint's tensors were made for.
 _FIXED = re.compile(
     r"task\.(type|labels|template|verbalizer|freeze_backbone)|train\.optimizer"
-    r"|model\.(architecture|config\.(?!.*(drop|rope)).*)"
+    r"|model\.(architecture|revision|config\.(?!.*(drop|rope|_coef)).*)"
 )
+# These may change in a model that has no weights for its positions.
+_POSITIONS = re.compile(r"model\.config\..*(max_\w*position\w*|n_positions|max_seq_len)")
 
 
 def parent_of(branch: Branch) -> RunFolder:
@@ -37,11 +40,15 @@ def parent_of(branch: Branch) -> RunFolder:
 def require_fit(task: Task, parent: RunFolder, digests: Mapping[str, str]) -> None:
     """`digests` are of as many of the job's inputs as are known."""
     job = task.job
-    before, now, record = parent.settings(), flatten(job.to_plain()), parent.record()
+    record = parent.record()
     assert record
+    now = flatten(job.to_plain())
+    before = {"model.revision": job.model.revision} | parent.settings()  # Format 1 pinned none.
     changed = [
         key for key in before | now if _FIXED.fullmatch(key) and before.get(key) != now.get(key)
     ]
+    if changed and all(map(_POSITIONS.fullmatch, changed)) and _has_shapes_of(task, record):
+        changed = []
     contents = (key for key in ("tokenizer", "model.pretrained") if key in digests)
     changed += [key for key in contents if digests[key] != record.inputs.get(key)]
     if changed:
@@ -49,6 +56,19 @@ def require_fit(task: Task, parent: RunFolder, digests: Mapping[str, str]) -> No
             f"{changed[0]}: a branch keeps that of the run that it goes on from. Change it back, "
             "or start from that run's weights alone, with model.pretrained."
         )
+
+
+def _has_shapes_of(task: Task, parent: Record) -> bool:
+    job = task.job
+    model = job.model.model_copy(update={"config": parent.job["model"]["config"]})
+    data = job.data.model_copy(update={"max_length": parent.job["data"]["max_length"]})
+    as_parent = job.model_copy(update={"model": model, "data": data, "branch": None})
+    blueprints = [
+        getattr(one, "blueprint", None) for one in (task, make_task(as_parent, task.tokenizer))
+    ]
+    return bool(
+        blueprints[0] and blueprints[1] and blueprints[0].shapes() == blueprints[1].shapes()
+    )
 
 
 def order_of(job: Job, corpus: Corpus, terminal: Terminal) -> Order:

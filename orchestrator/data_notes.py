@@ -7,7 +7,7 @@ from itertools import chain
 from pipelines.dataset import Dataset
 from pipelines.overlap import Overlap
 from pipelines.sources.delimited import joins_lines_by_guess
-from pipelines.sources.records import Records
+from pipelines.sources.records import File, Records
 from pipelines.sources.source import Source
 from pipelines.sources.wrapping import is_hard_wrapped
 
@@ -27,11 +27,22 @@ def reading_notes(data: Dataset, sources: Sequence[Source]) -> Iterator[str]:
                 "as a record. Write {path: ..., format: paragraphs}; or format: text, if that is "
                 "meant."
             )
+        for name in _unread_columns(source, files[0]):
+            yield f"{data.name}: the source's {name} is not read from {files[0].path}. Remove it."
         if joins_lines_by_guess(files[0]):
             yield f"{data.name}: {files[0].path} {STRAY_QUOTES}"
     for file in data.files:
         if len(set(file.paths)) < len(file.paths):
             yield f"{data.name}: {file.path} is both the source and the target."
+
+
+def _unread_columns(source: Source, file: File) -> Iterator[str]:
+    """Yield each key of the source that names a column which the task does not take."""
+    read = {column.strip().casefold() for column in file.columns.values()}
+    for key, given in (("text", source.text), ("label", source.label)):
+        names = [given] if isinstance(given, str) else given or []
+        if any(name.strip().casefold() not in read for name in names):
+            yield key
 
 
 def likely_copies(train: Dataset, valid: Dataset) -> Iterator[Records]:

@@ -205,5 +205,6 @@ def _checked(inputs: Inputs, terminal: Terminal) -> dict[str, Any]:
     if job.branch and not folder.has_results:
         branches.require_fit(inputs.task.resolved(job), branches.parent_of(job.branch), {})
     statistics = inputs.glance(terminal)
-    try_model(inputs.task)
+    if not folder.finished_steps:
+        try_model(inputs.task)
     return statistics

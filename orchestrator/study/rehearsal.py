@@ -15,7 +15,8 @@ from orchestrator.input_digests import input_digests
 from orchestrator.inputs import Inputs, training_order
 from orchestrator.job import require_buckets
 from orchestrator.job_file import validated
-from orchestrator.own_settings import as_begun
+from orchestrator.model_trial import try_model
+from orchestrator.own_settings import as_begun, unset_keys
 from orchestrator.plan import Plan, with_defaults
 from orchestrator.results import say_malformed
 from orchestrator.run_changes import refuse_changes
@@ -116,6 +117,7 @@ class _Rehearsal:
         self._standings = Standings(study, StudyFolder(study.folder).record())
         self._inputs = SharedInputs(Inputs.sampled if sampled else lambda j: Inputs.of(j, terminal))
         self._glances: dict[int, dict[str, Any]] = {}
+        self._tried: set[int] = set()
         self.runs: dict[Point, Rehearsed] = {}
 
     def rehearse(self, point: Point) -> None:
@@ -137,11 +139,17 @@ class _Rehearsal:
             branches.require_fit(inputs.task, self._trunk_of(job, trunk), tokenizer)
         if (shared := id(inputs.datasets)) not in self._glances:
             self._glances[shared] = inputs.glance(self._terminal.of(member.name))
+        if member.status != "finished" and shared not in self._tried:
+            self._tried.add(shared)
+            try_model(inputs.task, has_weights=not self._starts_from_a_stand_in(job))
         standings.rankings[point] = ranking = Ranking.of(point.stage, inputs.task)
         is_real = all(one.status == "finished" for one in parents.values())
         self.runs[point] = Rehearsed(
             member, inputs, study.where(point), ranking, self._glances[shared], is_real, trunk
         )
+
+    def _starts_from_a_stand_in(self, job: Job) -> bool:
+        return Path(job.model.pretrained or "").is_relative_to(self._scratch)
 
     def _trunk_of(self, job: Job, trunk: Rehearsed | None) -> RunFolder:
         assert job.branch
@@ -159,7 +167,9 @@ class _Rehearsal:
         folder, inputs = RunFolder(self._scratch / member.name), self.runs[member.point].inputs
         if not folder.record():
             task, tokenizer = inputs.task, {"tokenizer": digest(inputs.task.tokenizer.get_vocab())}
-            folder.begin(Record("", 0, tokenizer, {}, {}, with_defaults(inputs).to_plain()))
+            job = with_defaults(inputs)
+            defaults = unset_keys(job.as_given, job)
+            folder.begin(Record("", 0, tokenizer, {}, {}, job.to_plain(), defaults))
             for key, definition in inputs.trained_tokenizers.items():
                 write_text(folder.trained_tokenizer(key), definition)
             task.export_outline(Path(str(folder.model)))

@@ -158,6 +158,11 @@ def _files_of(matches: Matches, source: Source, wanted: Wanted, key: str) -> lis
             "{path: ..., format: json} to read its records, or format: text for its raw lines."
         )
     refuse_other_conventions(files[0], source, key)
+    if source.text and source.detect_conventions:
+        raise InputError(
+            f"{key}: text names a column, but {files[0].path} is read as plain text, which has "
+            "none. Say what it is, as in {path: ..., format: csv}, or remove the key."
+        )
     if LABEL in wanted.fields and any(map(opens_with_tag, files)):
         return [replace(file, format="tagged") for file in files]
     return files

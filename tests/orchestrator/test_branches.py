@@ -6,7 +6,7 @@ import pytest
 import orchestrator
 from orchestrator.run_folder import RunFolder
 from pipelines.errors import InputError
-from tests.support import assert_same_weights, folder_of, run_until, steps_of, write_lines
+from tests.support import TINY, assert_same_weights, folder_of, run_until, steps_of, write_lines
 
 TRUNK = {"steps": 30, "schedule": "constant", "warmup_steps": 4, "checkpoint_every": 5}
 
@@ -106,3 +106,29 @@ def test_with_another_length_a_branch_goes_on_at_the_same_share_of_its_epoch(bra
 def test_a_branch_that_cannot_be_is_refused(branch, override, message):
     with pytest.raises(InputError, match=message):
         orchestrator.run(branch, [override])
+
+
+@pytest.mark.parametrize("positions", [None, 32, 64])
+def test_a_rotary_model_grows_to_a_branchs_length(causal, positions):
+    causal["model"]["config"]["max_position_embeddings"] = 32
+    orchestrator.run(causal)
+    branch = {"name": f"{causal['name']}-long", "branch": {"run": folder_of(causal), "step": 10}}
+    branch |= {"data.max_length": 64}
+    config = TINY | ({"max_position_embeddings": positions} if positions else {})
+    summary = orchestrator.run(causal, branch | {"model.config": config})
+    exported = json.loads((folder_of(causal | branch) / "model" / "config.json").read_text())
+    assert summary["data"]["train"]["length_max"] == 64 <= exported["max_position_embeddings"]
+
+
+def test_learned_positions_that_were_sized_to_fit_stay_in_a_branch(job):
+    job["batch"] = {"tokens": 1024}
+    orchestrator.run(job, ["data.max_length=600"])
+    branch = {"branch": {"run": folder_of(job), "step": 10}}
+    for length in (600, 32):
+        name = f"{job['name']}-{length}"
+        orchestrator.run(job, branch | {"name": name, "data.max_length": length})
+    longer = branch | {"name": f"{job['name']}-longer", "data.max_length": 700}
+    with pytest.raises(InputError, match="beyond the model's 600 positions"):
+        orchestrator.run(job, longer)
+    with pytest.raises(InputError, match=r"positions|a branch keeps"):
+        orchestrator.run(job, longer | {"model.config.max_position_embeddings": 700})

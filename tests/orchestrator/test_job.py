@@ -270,3 +270,12 @@ def test_an_output_with_awkward_characters_holds_its_own_database(job, tmp_path)
     assert list(tmp_path.iterdir()) == [output]
     assert (output / "mlflow.db").exists()
     assert len(list(output.glob("mlartifacts/**/job.yaml"))) == 1
+
+
+def test_a_column_that_is_not_read_is_refused_or_pointed_out(job, reviews, tmp_path, capsys):
+    table = shutil.copy(reviews / "train.csv", tmp_path / "table.txt")
+    with pytest.raises(InputError, match=r"text names a column.* format: csv"):
+        orchestrator.run(job, {"data.train": {"path": table, "text": "text"}})
+    source = {"path": table, "text": "text", "format": "csv", "label": "label"}
+    assert orchestrator.run(job, {"data.train": source})["data"]["train"]["records"] == 450
+    assert "the source's label is not read" in capsys.readouterr().err
