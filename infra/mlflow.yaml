@@ -102,8 +102,10 @@ kind: PersistentVolumeClaim
 metadata: {name: mlflow-artifacts}
 spec:
   accessModes: [ReadWriteOnce]
+  # Each finished run stores its model here, unless it sets tracking.log_model: false. One of 7B
+  # weights takes 28 GB.
   resources:
-    requests: {storage: 20Gi}
+    requests: {storage: 300Gi}
 ---
 apiVersion: v1
 kind: Service

@@ -24,10 +24,14 @@ spec:
   ingress:
     - ports: [{port: 8265}]
       from:
+        # KubeRay's operator. Helm and kustomize give it this label, but differ in the others.
         - namespaceSelector:
-            matchLabels: {kubernetes.io/metadata.name: kuberay}
+            matchExpressions:
+              - key: kubernetes.io/metadata.name
+                operator: In
+                values: [default, kuberay, kuberay-system, ray-system]
           podSelector:
-            matchLabels: {app.kubernetes.io/name: kuberay-operator}
+            matchLabels: {app.kubernetes.io/component: kuberay-operator}
 ---
 apiVersion: ray.io/v1
 kind: RayCluster

@@ -40,12 +40,14 @@ spec:
   ingress:
     - ports: [{port: 8265}]
       from:
+        # KubeRay's operator. Helm and kustomize give it this label, but differ in the others.
         - namespaceSelector:
-            matchLabels: {kubernetes.io/metadata.name: kuberay}
+            matchExpressions:
+              - key: kubernetes.io/metadata.name
+                operator: In
+                values: [default, kuberay, kuberay-system, ray-system]
           podSelector:
-            matchLabels: {app.kubernetes.io/name: kuberay-operator}
-        - podSelector:
-            matchLabels: {samestep/submitter: pretrain}
+            matchLabels: {app.kubernetes.io/component: kuberay-operator}
 ---
 apiVersion: ray.io/v1
 kind: RayJob
@@ -58,9 +60,9 @@ spec:
       RAY_JOB_STOP_WAIT_TIME_S: "600"
   # Each further attempt gets a new cluster, and resumes from the last checkpoint in the bucket.
   backoffLimit: 10
-  # The submitter fails when the head is lost, and that must end the attempt. If it waited for a
-  # new head instead, KubeRay could time out, and a job that has timed out is not tried again.
-  submitterConfig: {backoffLimit: 0}
+  # The operator submits the job and polls it. By default a pod would follow the job's log, and
+  # KubeRay would delete a healthy cluster once that pod had lost its connection and ended.
+  submissionMode: HTTPMode
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: "2.61.0"
@@ -150,17 +152,3 @@ spec:
             volumes:
               - name: shm
                 emptyDir: {medium: Memory, sizeLimit: 24Gi}
-  submitterPodTemplate:
-    metadata:
-      labels: {samestep/submitter: pretrain}
-    spec:
-      restartPolicy: Never
-      automountServiceAccountToken: false
-      securityContext: *non-root
-      containers:
-        # KubeRay supplies the command and the token.
-        - name: submitter
-          image: *image
-          securityContext: *unprivileged
-          resources:
-            limits: {cpu: 500m, memory: 1Gi}

@@ -1,8 +1,11 @@
 """Reading the manifests in infra/."""
 
+from functools import cache
+
+import yaml
 from ruamel.yaml import YAML
 
-from tests.support import ROOT
+from tests.support import ROOT, missing
 
 
 def parse(text):
@@ -22,6 +25,26 @@ RESOURCES = [
 def find(kind, name):
     (found,) = [r for r in RESOURCES if (r["kind"], r["metadata"]["name"]) == (kind, name)]
     return found
+
+
+@cache
+def kuberay_schema(kind):
+    """From KubeRay's own CRD. It refuses the unknown fields that Kubernetes would drop."""
+    path = ROOT.parent / "shared" / "kuberay" / f"{kind.lower()}s.yaml"
+    if not path.exists():
+        missing(f"needs ../shared/kuberay/{path.name}")
+    definition = yaml.load(path.read_text("utf-8"), yaml.CSafeLoader)  # for its speed
+    (version,) = [one for one in definition["spec"]["versions"] if one["name"] == "v1"]
+    return strict(version["schema"]["openAPIV3Schema"])
+
+
+def strict(schema):
+    for inner in (schema.get("items"), *schema.get("properties", {}).values()):
+        if inner:
+            strict(inner)
+    if "properties" in schema and not schema.get("x-kubernetes-preserve-unknown-fields"):
+        schema.setdefault("additionalProperties", False)
+    return schema
 
 
 def container_of(template):

@@ -6,6 +6,7 @@ import shlex
 import shutil
 from pathlib import PurePosixPath
 
+import jsonschema
 import pytest
 from docker.utils.build import exclude_paths
 from kubernetes_validate import ValidationError, validate
@@ -13,7 +14,7 @@ from ray._private.ray_constants import DEFAULT_OBJECT_STORE_MEMORY_PROPORTION
 from ray.autoscaler._private.kuberay import autoscaling_config
 
 from orchestrator.job_file import load_job
-from tests.infra.manifests import RESOURCES, container_of, find, parse
+from tests.infra.manifests import RESOURCES, container_of, find, kuberay_schema, parse
 from tests.support import ROOT, lines_of, write_lines
 
 KUBERNETES = "1.34"
@@ -28,46 +29,9 @@ RAY_PODS = {
     for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"])
 }
 PODS = RAY_PODS | {
-    "submitter": RAY_JOB["submitterPodTemplate"],
     "mlflow": find("Deployment", "mlflow")["spec"]["template"],
     "postgres": find("StatefulSet", "mlflow-postgres")["spec"]["template"],
 }
-
-# PyPI has no copy of KubeRay's schemas. These fields were read from its Go types, in
-# ray-operator/apis/ray/v1. Look a field up there before you add it.
-CLUSTER_FIELDS = {
-    "rayVersion": str,
-    "authOptions": {"mode": str},
-    "enableInTreeAutoscaling": bool,
-    "autoscalerOptions": {"version": str, "idleTimeoutSeconds": int, "securityContext": dict},
-    "headGroupSpec": {"serviceType": str, "rayStartParams": {"num-cpus": str}, "template": dict},
-    "workerGroupSpecs": [
-        {"groupName": str, "rayStartParams": {}, "template": dict}
-        | {"replicas": int, "minReplicas": int, "maxReplicas": int}
-    ],
-}
-KUBERAY_FIELDS = {
-    "RayCluster": CLUSTER_FIELDS,
-    "RayJob": {
-        "entrypoint": str,
-        "runtimeEnvYAML": str,
-        "backoffLimit": int,
-        "submitterConfig": {"backoffLimit": int},
-        "shutdownAfterJobFinishes": bool,
-        "rayClusterSpec": CLUSTER_FIELDS,
-        "submitterPodTemplate": dict,
-    },
-}
-
-
-def shape(value, fields):
-    """`value` with types in place of its leaves, as deep as `fields` goes."""
-    if isinstance(fields, dict):
-        return {key: shape(one, fields.get(key)) for key, one in value.items()}
-    if isinstance(fields, list):
-        shapes = [shape(one, fields[0]) for one in value]
-        return fields if all(one == fields[0] for one in shapes) else shapes
-    return type(value)
 
 
 def values_of(key, tree):
@@ -94,14 +58,13 @@ def gibibytes(quantity):
     "resource", RESOURCES, ids=lambda r: f"{r['kind']}/{r['metadata']['name']}"
 )
 def test_a_resource_fits_its_schema(resource):
-    if fields := KUBERAY_FIELDS.get(resource["kind"]):
-        assert resource["apiVersion"] == "ray.io/v1"
-        assert shape(resource["spec"], fields) == fields
+    if resource["apiVersion"] == "ray.io/v1":
+        jsonschema.Draft4Validator(kuberay_schema(resource["kind"])).validate(resource)
     else:
         assert validate(resource, KUBERNETES, strict=True) == KUBERNETES
 
 
-@pytest.mark.parametrize("pod", [*RAY_PODS, "submitter"])
+@pytest.mark.parametrize("pod", RAY_PODS)
 def test_a_pod_within_a_ray_resource_fits_its_schema(pod):
     assert validate(as_resource(PODS[pod]), KUBERNETES, strict=True) == KUBERNETES
 
@@ -116,9 +79,9 @@ def test_a_mistake_in_a_pod_is_found(mistake):
 
 @pytest.mark.parametrize("mistake", [{"maxReplica": 8}, {"replicas": "1"}])
 def test_a_mistake_in_a_kuberay_field_is_found(mistake):
-    cluster = copy.deepcopy(CLUSTERS["samestep"])
-    cluster["workerGroupSpecs"][-1].update(mistake)
-    assert shape(cluster, CLUSTER_FIELDS) != CLUSTER_FIELDS
+    cluster = copy.deepcopy(find("RayCluster", "samestep"))
+    cluster["spec"]["workerGroupSpecs"][-1].update(mistake)
+    assert not jsonschema.Draft4Validator(kuberay_schema("RayCluster")).is_valid(cluster)
 
 
 @pytest.mark.parametrize("name", CLUSTERS)
@@ -179,7 +142,10 @@ def labels_of(pod):
 
 
 def selects(selector, labels):
-    assert set(selector) <= {"matchLabels"}
+    for expression in selector.get("matchExpressions", []):
+        assert expression["operator"] == "In"
+        if labels.get(expression["key"]) not in expression["values"]:
+            return False
     return selector.get("matchLabels", {}).items() <= labels.items()
 
 
@@ -204,22 +170,28 @@ def open_ports(target, namespace, labels):
 
 
 def test_a_pod_takes_traffic_only_from_those_that_need_it():
-    operator = {"app.kubernetes.io/name": "kuberay-operator"}
+    # As KubeRay's Helm chart and its config/manager/manager.yaml label the operator's pod.
+    component = {"app.kubernetes.io/component": "kuberay-operator"}
+    by_helm = component | {"app.kubernetes.io/name": "kuberay-operator"}
+    by_kustomize = component | {"app.kubernetes.io/name": "kuberay"}
+    operators = {
+        "Helm": ("kuberay", by_helm),
+        "kustomize": ("default", by_kustomize),
+        "older kustomize": ("ray-system", by_kustomize),
+    }
     sources = {pod: ("ours", labels_of(pod)) for pod in PODS}
     sources |= {f"foreign {pod}": ("other", labels_of(pod)) for pod in PODS}
-    sources |= {"operator": ("kuberay", operator), "foreign operator": ("other", operator)}
+    sources |= operators | {"foreign operator": ("other", by_helm)}
     sources |= {"neighbour": ("ours", {}), "operator's neighbour": ("kuberay", {})}
     found = {
         (source, target): ports
         for source in sources
-        for target in PODS.keys() - {"submitter"}  # which listens on no port
+        for target in PODS
         if (ports := open_ports(target, *sources[source]))
     }
     peers = [(a, b) for a in RAY_PODS for b in RAY_PODS if a.split("/")[0] == b.split("/")[0]]
     assert found == dict.fromkeys(peers, "all") | {
-        ("operator", "samestep/head"): {8265},
-        ("operator", "pretrain/head"): {8265},
-        ("submitter", "pretrain/head"): {8265},
+        **{(operator, f"{name}/head"): {8265} for operator in operators for name in CLUSTERS},
         ("samestep/head", "mlflow"): {5000},
         ("pretrain/head", "mlflow"): {5000},
         ("mlflow", "postgres"): {5432},
@@ -255,6 +227,16 @@ def test_the_ray_job_runs_the_job_of_its_config_map(tmp_path):
 def test_the_ray_job_is_tried_again_and_has_time_to_stop():
     assert RAY_JOB["backoffLimit"] > 0
     assert parse(RAY_JOB["runtimeEnvYAML"]) == [{"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "600"}}]
+
+
+def test_no_pod_that_follows_the_log_can_end_the_ray_job():
+    assert RAY_JOB["submissionMode"] == "HTTPMode"
+    assert not {"submitterConfig", "submitterPodTemplate"} & RAY_JOB.keys()
+
+
+def test_mlflow_s_volume_holds_several_models_of_7b_weights():
+    claim = find("PersistentVolumeClaim", "mlflow-artifacts")["spec"]
+    assert gibibytes(claim["resources"]["requests"]["storage"]) << 30 > 5 * 7e9 * 4
 
 
 def test_an_image_is_built_from_the_code_and_from_nothing_else(tmp_path):
