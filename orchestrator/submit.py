@@ -21,11 +21,12 @@ from orchestrator.spec import Job
 from orchestrator.study.spec import Study, load
 from orchestrator.terminal import Terminal
 from orchestrator.uploads import absolute, copy_inputs, locations, tree_of
+from orchestrator.user_task import task_files
 from orchestrator.yaml_text import dump_yaml
 from pipelines.errors import InputError, JobError, hide_passwords, one_line
 from pipelines.places import Place
 from pipelines.sources.discovery import match_files
-from pipelines.storage import content_digest, write_bytes
+from pipelines.storage import digest, write_bytes
 
 UPLOAD_BYTES = 64 << 20
 _STOP_SECONDS = 600  # which `ray job stop` then gives the job to save
@@ -95,8 +96,11 @@ def pack(job: Job | Study, folder: Path, terminal: Terminal) -> str:
     )
     for task in _own_tasks(tree):
         code = Path(task["file"]).expanduser()
-        task["file"] = f"code/{content_digest(code)}/{code.name}"
-        write_bytes(folder / task["file"], code.read_bytes())
+        files = task_files(str(task.get("type", "")), code.resolve())
+        root = f"code/{digest(str(files))}"
+        for name, source in files.items():
+            write_bytes(folder / root / name, source)
+        task["file"] = f"{root}/{next(iter(files))}"
     uri = (job if isinstance(job, Job) else job.first_job).tracking.uri
     if uri:
         tree["tracking"]["uri"] = hide_passwords(uri)

@@ -2,9 +2,9 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeAlias, TypeVar
+from typing import Any, ClassVar, Self, SupportsIndex, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +12,7 @@ import pyarrow as pa
 from pipelines.dataset import Dataset
 from pipelines.draws import Draws, mix
 from pipelines.errors import InputError
+from pipelines.own_code import OwnCode, code_for, imports_of
 from pipelines.section import Section
 from pipelines.sources.columns import TEXT, Fields
 from pipelines.sources.records import LABEL, Records
@@ -82,7 +83,17 @@ class Recipe(ABC):
             kind for kind in type(self).__mro__[:-2] if not kind.__module__.startswith(__name__)
         )
         code = [content_digest(Path(inspect.getfile(kind))) for kind in theirs]
-        return self.encoding | ({"code": code} if code else {})
+        parts = {"code": code, "imports": imports_of(type(self)).digest}
+        return self.encoding | {name: part for name, part in parts.items() if part}
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """Send the user's own modules ahead, since unpickling the recipe may import them."""
+        reduced: Any = super().__reduce_ex__(protocol)
+        code = code_for(type(self))
+        if not code.modules:
+            return reduced
+        make, arguments, *state = reduced
+        return _after, (code, make, arguments), *state
 
     @abstractmethod
     def encode(self, records: Records) -> tuple[Examples, Tally]:
@@ -112,3 +123,7 @@ class Recipe(ABC):
                     f"{name}.collate must return a RecordBatch with the same `length`."
                 )
         return tally
+
+
+def _after(_: OwnCode, make: Callable[..., Recipe], arguments: tuple[Any, ...]) -> Recipe:
+    return make(*arguments)
