@@ -1,5 +1,11 @@
 """Control and training. `run` is the way in from Python."""
 
+# ruff: noqa: E402
+
+from orchestrator.shadowing import protect_imports
+
+protect_imports()  # before any import that a file of the user's could shadow
+
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path

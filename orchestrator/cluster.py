@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from fractions import Fraction
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.connection import Connection
@@ -14,14 +13,14 @@ from orchestrator.faults import foreseen
 from orchestrator.ledger import Ledger
 from orchestrator.signals import Stop
 from orchestrator.sizing import underfed
-from orchestrator.spec import Job
+from orchestrator.spec import Job, is_hub_name
 from orchestrator.terminal import Terminal
 from orchestrator.training.loop import Assignment, train
 from orchestrator.training.ranks import Ranks
 from orchestrator.training.reports import Report
 from orchestrator.user_task import uninstalled_modules
 from pipelines.feed import Feed
-from pipelines.places import Place
+from pipelines.places import Place, place
 
 if TYPE_CHECKING:
     from orchestrator.ray_train import WorkerGroup
@@ -52,7 +51,7 @@ class Cluster(ExitStack):
         if self._job.cluster.workers == 0:
             return map(function, items)
         self._connect().await_a_cpu()
-        self._check_nodes(self._files)
+        self._check_nodes(self._files, with_model=self._trains)
         from pipelines.ray_data import map_in_order
 
         return map_in_order(function, items, self._job.cluster.retries)
@@ -61,6 +60,7 @@ class Cluster(ExitStack):
         """Refuses a job that the cluster could never train."""
         if self._job.cluster.workers != 0:
             self._connect()
+            self._check_hub()
 
     def take_share(self, runs: int) -> Fraction:
         """Settles how much of the cluster the job takes while so many runs, itself too, want it."""
@@ -76,8 +76,7 @@ class Cluster(ExitStack):
         from orchestrator.ray_train import WorkerGroup
 
         self._release()
-        pretrained = Path(self._job.model.pretrained or "")
-        self._check_nodes({"model.pretrained": pretrained} if pretrained.is_absolute() else {})
+        self._check_nodes({}, with_model=True)
         workers = supply.await_workers(stop.raise_if_asked)
         if warning := underfed(feeds["train"].order, workers, supply.resource == "GPU"):
             self._terminal.say_once(warning)
@@ -118,12 +117,31 @@ class Cluster(ExitStack):
         self._supply = Supply(self._job.cluster, self._terminal, trains=self._trains)
         return self._supply
 
-    def _check_nodes(self, inputs: dict[str, Place]) -> None:
+    def _check_nodes(self, inputs: dict[str, Place], *, with_model: bool) -> None:
         from orchestrator.node_check import check_nodes
 
         job = self._job
         output = {"output": job.folder} if self._trains else {}
-        check_nodes(output | {"data.cache": job.cache}, inputs)
+        folders = output | {"data.cache": job.cache}
+        origin = self._first_weights() if with_model else None
+        if origin and not is_hub_name(origin):
+            inputs = inputs | {"model.pretrained": place(origin)}
+        check_nodes(folders, inputs, this_one_too=not self._connection.is_private)
+        if with_model:
+            self._check_hub()
+
+    def _check_hub(self) -> None:
+        from orchestrator.node_check import check_hub
+
+        origin = self._first_weights()
+        if origin and is_hub_name(origin):
+            resource = self._connect().resource
+            is_joined = not self._connection.is_private
+            check_hub(origin, self._job.model.revision, resource, this_one_too=is_joined)
+
+    def _first_weights(self) -> str | None:
+        """Return where the workers get the weights from, unless a checkpoint has them."""
+        return None if self._job.model.copy_at else self._job.model.pretrained
 
     def _release(self) -> None:
         if self._group:

@@ -20,6 +20,7 @@ from pipelines.places import Place
 _RAY_TRAIN = {
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S": str(10**8),  # cluster.timeout finds a hung worker.
 }
 
 
@@ -28,7 +29,11 @@ class Connection(ExitStack):
 
     def __init__(self, folder: Place, terminal: Terminal) -> None:
         super().__init__()
-        self.log, self._terminal, self._is_open = folder / "ray.log", terminal, False
+        self.log = folder / "ray.log"
+        self.is_private = False
+        """Whether this process started Ray, whose workers then have its environment."""
+        self._terminal = terminal
+        self._is_open = False
 
     def open(self) -> None:
         """First from a thread that stays, since Ray's processes die with the one that made them."""
@@ -39,7 +44,7 @@ class Connection(ExitStack):
         self.enter_context(_output_to(file.path))
         self.enter_context(environment(**_RAY_TRAIN))
         with handled(signal.SIGTERM):  # which `ray.init` takes over
-            self.enter_context(_ray(self._terminal, self.log))
+            self.is_private = self.enter_context(_ray(self._terminal, self.log))
         self._is_open = True
 
 
@@ -49,29 +54,32 @@ def _store_if_possible(log: Growing) -> None:
 
 
 @contextmanager
-def _ray(terminal: Terminal, log: Place) -> Iterator[None]:
+def _ray(terminal: Terminal, log: Place) -> Iterator[bool]:
+    """Yield whether Ray was started here."""
     import ray
 
     address = os.environ.get("RAY_ADDRESS", "")  # `ray job submit` sets it
     if ray.is_initialized():
-        yield
+        yield False
     elif address in ("", "local"):
         terminal.say(f"Starting Ray. Its log is {log}.")
         with local_ray():
-            yield
+            yield True
     elif "://" in address:
         raise InputError(
             f"RAY_ADDRESS is {address}, where Ray takes jobs. Use `ray job submit -- samestep run "
             "...`, or unset it to run on this machine."
         )
     else:
+        from orchestrator.ray_path import DriversPathOnly
+
         terminal.say(f"Joining Ray at {address}. Its log is {log}.")
         try:
-            ray.init(address=address)
+            ray.init(address=address, job_config=DriversPathOnly())
         except ConnectionError as error:
             raise InputError(f"RAY_ADDRESS: {one_line(error)}. Unset it to run here.") from None
         try:
-            yield
+            yield False
         finally:
             ray.shutdown()
 

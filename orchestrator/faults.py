@@ -9,8 +9,20 @@ from typing import Self
 from pipelines.errors import JobError, one_line
 from pipelines.remote import Refused
 
+LESS_MEMORY = (
+    "Lower batch.micro_tokens, or set train.activation_checkpointing: true or cluster.sharding: "
+    "fsdp. None of them changes the batches"
+)
+
 _OUT_OF_MEMORY = re.compile(r"OutOfMemory|MemoryError|out of memory|can't allocate memory")
-_LOST_CONTACT = re.compile(r"gloo|NCCL|Dist\w*Error|Timed out")
+_MEMORY_MONITOR = re.compile(r"NODE_OUT_OF_MEMORY|running low on memory")
+_MEMORY_IN_USE = re.compile(r"[\d.]+ ?GB / [\d.]+ ?GB")
+_RAYS_GUESSES = re.compile(
+    r"(Some common causes|There are some potential root causes|Potential causes).*", re.DOTALL
+)
+_LAST_OF_A_TRACEBACK = re.compile(r"(?s:.*)^([\w.]+(?:Error|Exception)\b.*)", re.MULTILINE)
+_PLACE_IN_TORCH = re.compile(r"\[(enforce fail at )?\S+\.(cc|cpp|h):\d+\] ")
+_LOST_CONTACT = re.compile(r"[Gg]loo|NCCL|Dist\w*Error|Timed out")
 _OF_THE_DEVICE = re.compile(r"CUDA error(?!: device-side assert)")
 _UNUSABLE_GPU = re.compile(
     r"no kernel image is available|driver .*(too old|is insufficient)|Found no NVIDIA driver"
@@ -24,6 +36,14 @@ _LASTING = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 class Fault(JobError):
     """A process, a node, the network or the store has failed, and not the job."""
+
+
+class LostContact(Fault):
+    """The workers cannot reach each other. It may be the echo of one's death."""
+
+
+class WorkerDied(Fault):
+    """A worker's process has ended, or its node has."""
 
 
 @dataclass(frozen=True)
@@ -45,12 +65,13 @@ def judge(error: BaseException) -> JobError:
             return judge(cause)
     if known := foreseen(error):
         return known
-    described = f"{type(error).__name__}: {one_line(error)}"
+    seen = _gist(error)
+    described = f"{type(error).__name__}: {seen}"
     if "ActorDiedError" in described or "ActorUnavailableError" in described:
-        return Fault("A worker or its node died")
-    if isinstance(error, RuntimeError) and _LOST_CONTACT.search(f"{error!r}"):
-        return Fault("The workers lost contact with each other")
+        return WorkerDied(f"A worker or its node died: {seen}")
     is_rays = type(error).__module__.startswith("ray.")
+    if (is_rays or isinstance(error, RuntimeError)) and _LOST_CONTACT.search(f"{error!r}"):
+        return LostContact(f"The workers could not reach each other: {seen}")
     is_stores = isinstance(error, OSError) and not isinstance(error, _WRONG_PATH)
     if is_rays or is_stores or _OF_THE_DEVICE.search(described):
         return Fault(described)
@@ -63,11 +84,11 @@ def foreseen(error: BaseException) -> JobError | None:
         return error
     if isinstance(error, Refused):
         return JobError(str(error))
-    if _OUT_OF_MEMORY.search(f"{type(error).__name__} {error}"):
+    seen = f"{type(error).__name__} {_RAYS_GUESSES.sub('', str(error))}"
+    if _OUT_OF_MEMORY.search(seen) or _MEMORY_MONITOR.search(seen):
         return JobError(
-            "A worker ran out of memory. Lower batch.micro_tokens, or set "
-            "train.activation_checkpointing: true or cluster.sharding: fsdp. None of them changes "
-            "the batches, and the run goes on from its last checkpoint."
+            f"A worker ran out of memory. {LESS_MEMORY}, and the run goes on from its last "
+            f"checkpoint. {_sign_of_memory(error)}."
         )
     if re.search("NCCL built in|not compiled with CUDA", str(error)):
         return JobError("The cluster has GPUs, but its torch lacks CUDA. Install a build with it.")
@@ -85,3 +106,21 @@ def foreseen(error: BaseException) -> JobError | None:
         fix = "Make room" if error.errno in _NO_ROOM else "Let every node write there"
         return JobError(f"{one_line(error)}. {fix}, and the same command goes on.")
     return None
+
+
+def _gist(error: BaseException) -> str:
+    """Return what was seen, without Ray's preamble, its tracebacks and its guesses at a cause."""
+    text = _RAYS_GUESSES.sub("", str(error))
+    if "Traceback" in text and (last := _LAST_OF_A_TRACEBACK.match(text)):
+        text = last[1]
+    elif "actor_id:" in text:
+        lines = text.splitlines()[1:]
+        text = " ".join(line for line in lines if not line.startswith("\t"))
+    return one_line(_PLACE_IN_TORCH.sub("", text))
+
+
+def _sign_of_memory(error: BaseException) -> str:
+    if not _MEMORY_MONITOR.search(str(error)):
+        return f"The error was {type(error).__name__}: {_gist(error)}".removesuffix(": ")
+    in_use = _MEMORY_IN_USE.search(str(error))
+    return "Ray's memory monitor killed it" + (f", with {in_use[0]} in use" if in_use else "")

@@ -54,6 +54,8 @@ def local_ray(dashboard_port: int | None = None) -> Iterator[Any]:
         _reload_ray_settings()
         import ray
 
+        from orchestrator.ray_path import DriversPathOnly
+
         # Even with usage statistics off, a head asks the cloud metadata services where it runs,
         # unless its home holds this file.
         home = Path(scratch, "home")
@@ -66,6 +68,7 @@ def local_ray(dashboard_port: int | None = None) -> Iterator[Any]:
             context = ray.init(
                 address="local",
                 runtime_env=workers,
+                job_config=DriversPathOnly(),
                 num_cpus=max(2, usable_cpus()),  # one is for the feed
                 _temp_dir=scratch,
                 include_dashboard=dashboard_port is not None,

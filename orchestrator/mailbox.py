@@ -15,10 +15,16 @@ class Mailbox:
     def __init__(self) -> None:
         self._letters: list[bytes] = []
         self._workers: list[Any] = []
-        self._pauses, self._heard = False, time.monotonic()
+        self._processes: list[bytes] = []
+        self._pauses = False
+        self._heard = time.monotonic()
 
-    def join(self, worker: Any) -> None:
+    def join(self, worker: Any, process: bytes) -> None:
         self._workers.append(worker)
+        self._processes.append(process)
+
+    def processes(self) -> list[bytes]:
+        return self._processes
 
     def post(self, letter: bytes) -> None:
         self._letters.append(letter)
@@ -44,8 +50,9 @@ class MailboxLink:
     def __init__(self, mailbox: Any) -> None:
         self._mailbox, self._pauses, self._due = mailbox, False, 0.0
 
-    def join(self) -> None:
-        ray.get(self._mailbox.join.remote(ray.get_runtime_context().current_actor))
+    def join(self, process: object) -> None:
+        worker = ray.get_runtime_context().current_actor
+        ray.get(self._mailbox.join.remote(worker, pickle.dumps(process)))
 
     def post(self, report: object) -> None:
         sent = self._mailbox.post.remote(pickle.dumps(report))

@@ -1,9 +1,12 @@
-"""A process group for one machine. Ray's controller imports this, so it imports little."""
+"""How the workers form their process group. Ray's controller imports this, so it imports little."""
 
+import os
+import socket
 import tempfile
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import ray
 from ray.train.torch.config import (
     TorchConfig,
@@ -36,3 +39,27 @@ class _FileStoreBackend(_TorchBackend):
                 for rank in range(size)
             ]
         )
+
+
+@dataclass
+class NetworkConfig(TorchConfig):
+    """The ranks reach each other over the network that Ray itself uses."""
+
+    @property
+    def backend_cls(self) -> type[_TorchBackend]:
+        return _NetworkBackend
+
+
+class _NetworkBackend(_TorchBackend):
+    def on_start(self, worker_group: Any, backend_config: TorchConfig) -> None:
+        worker_group.execute(_use_rays_interface)
+        super().on_start(worker_group, backend_config)
+
+
+def _use_rays_interface() -> None:
+    """gloo would offer the host name's address, which Debian's /etc/hosts puts on loopback."""
+    found = socket.getaddrinfo(ray.util.get_node_ip_address(), None)
+    rays = {address[0] for *_, address in found}
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(one.address in rays for one in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

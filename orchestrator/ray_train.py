@@ -14,23 +14,26 @@ import ray
 from ray import cloudpickle
 from ray.exceptions import RayError
 from ray.train import DataConfig, FailureConfig, RunConfig, ScalingConfig
-from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.torch import TorchTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from orchestrator.faults import Failed, Fault, judge
+from orchestrator.faults import Failed, Fault, LostContact, WorkerDied, judge
 from orchestrator.mailbox import Mailbox, MailboxLink
-from orchestrator.ray_backend import FileStoreConfig
+from orchestrator.post_mortem import causes_of_death
+from orchestrator.ray_backend import FileStoreConfig, NetworkConfig
 from orchestrator.ray_worker import dataset_name, work
 from orchestrator.threads import in_thread
 from orchestrator.training.loop import Assignment
 from orchestrator.training.reports import Report
 from pipelines.errors import JobError
 from pipelines.feed import Feed
+from pipelines.own_code import code_for
 from pipelines.places import Place
 from pipelines.ray_data import feed_dataset, feed_options
-from pipelines.storage import remove
+from pipelines.storage import current_umask, remove
 
 _POLL_SECONDS, _EXIT_SECONDS = 0.2, 30
+_ECHO_SECONDS = 10  # for Ray Train to say which worker has died
 _START_SECONDS = 120  # on top of cluster.timeout, until the workers are first heard
 
 
@@ -68,14 +71,34 @@ class WorkerGroup:
                 self.has_begun = True
                 if isinstance(report, Failed):
                     print(report.traceback)  # into the log
-                    raise report.error
+                    raise self._first_cause(report.error)
                 yield report
             if has_ended:
-                with _judged():
-                    self._fit.result()
-                raise Fault("The workers ended without a word")
+                ending = self._fit.exception()
+                if not ending:
+                    raise Fault("The workers ended without a word")
+                traceback.print_exception(ending)  # into the log
+                raise self._first_cause(next(iter(_failures_in(ending).values())))
             if silence > self._timeout + _START_SECONDS * (not self.has_begun):
                 raise Fault(f"The workers made no progress for {self._timeout} s, cluster.timeout")
+
+    def _first_cause(self, heard: JobError) -> JobError:
+        """When a worker dies, what is heard first is often that another has lost contact."""
+        if not isinstance(heard, LostContact | WorkerDied):
+            return heard
+        has_ended = wait([self._fit], _ECHO_SECONDS).done
+        ending = self._fit.exception() if has_ended else None
+        failures = _failures_in(ending) if ending else {}
+        for failure in failures.values():
+            if not isinstance(failure, Fault):
+                return failure
+        dead = {rank for rank, failure in failures.items() if isinstance(failure, WorkerDied)}
+        with suppress(RayError):
+            joined = ray.get(self._mailbox.processes.remote(), timeout=_EXIT_SECONDS)
+            workers = [one for one in map(pickle.loads, joined) if not dead or one.rank in dead]
+            if causes := causes_of_death(workers, are_dead=bool(dead)):
+                return WorkerDied(causes[0])
+        return failures[min(dead)] if dead else heard
 
     def kill(self) -> None:
         """Those that are still starting end when they find no mailbox."""
@@ -107,11 +130,12 @@ def _trainer(
         for split, feed in feeds.items()
         if feed.steps
     }
-    pickled = cloudpickle.dumps(assignment)
+    pickled = cloudpickle.dumps((code_for(type(assignment.task)), assignment))
+    umask = current_umask()
     return TorchTrainer(
         # A closure, since Ray's controller would unpickle a config, and import all that is in it.
-        lambda: work(pickled, feeds, link),
-        torch_config=(FileStoreConfig if on_loopback else TorchConfig)(
+        lambda: work(pickled, feeds, link, umask),
+        torch_config=(FileStoreConfig if on_loopback else NetworkConfig)(
             backend="nccl" if on_gpus else "gloo", timeout_s=options.timeout + _START_SECONDS
         ),
         scaling_config=ScalingConfig(
@@ -139,4 +163,10 @@ def _judged() -> Iterator[None]:
         raise
     except Exception as error:
         traceback.print_exception(error)  # into the log
-        raise judge(next(iter(getattr(error, "worker_failures", {}).values()), error)) from None
+        raise judge(error) from None
+
+
+def _failures_in(ending: BaseException) -> dict[int, JobError]:
+    """Return each failed rank's error, or under -1 that of the group as a whole."""
+    errors = getattr(ending, "worker_failures", None) or {-1: ending}
+    return {rank: judge(error) for rank, error in errors.items()}

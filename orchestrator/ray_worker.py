@@ -1,5 +1,6 @@
 """What runs on each of Ray Train's workers."""
 
+import os
 import pickle
 from collections.abc import Iterator
 from functools import cache, partial
@@ -10,6 +11,7 @@ import torch
 from orchestrator.faults import Failed
 from orchestrator.local_ray import usable_cpus
 from orchestrator.mailbox import MailboxLink
+from orchestrator.post_mortem import WorkerProcess
 from orchestrator.terminal import quiet_libraries
 from orchestrator.threads import in_thread
 from pipelines.feed import Batch, Feed
@@ -24,12 +26,13 @@ def dataset_name(split: str) -> str:
     return split.replace("/", "-")
 
 
-def work(assignment: bytes, feeds: dict[str, Feed], link: MailboxLink) -> None:
+def work(assignment: bytes, feeds: dict[str, Feed], link: MailboxLink, umask: int) -> None:
     """The `Assignment` comes pickled, so that the feed starts while transformers is imported."""
-    link.join()
-    trust_addresses()
     context = ray.train.get_context()
     rank = context.get_world_rank()
+    link.join(WorkerProcess.current(rank))
+    os.umask(umask)  # Otherwise it is that of whoever started the node.
+    trust_addresses()
 
     def received(split: str) -> Iterator[Batch]:
         shard = ray.train.get_dataset_shard(dataset_name(split))
@@ -54,7 +57,8 @@ def work(assignment: bytes, feeds: dict[str, Feed], link: MailboxLink) -> None:
         from orchestrator.training.ranks import Ranks
 
         quiet_libraries()
-        opened, cores = pickle.loads(assignment), usable_cpus() // context.get_local_world_size()
+        _, opened = pickle.loads(assignment)  # The user's own modules come first.
+        cores = usable_cpus() // context.get_local_world_size()
         torch.set_num_threads(opened.task.job.cluster.threads or max(1, cores))
         train(opened, training, valid, Ranks.current(on_gpu=bool(ray.get_gpu_ids())), link)
     except Exception as error:

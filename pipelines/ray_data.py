@@ -1,5 +1,6 @@
 """Running the cache's and the feed's functions as Ray Data pipelines."""
 
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from ray.exceptions import RayError
 from pipelines.errors import JobError, one_line
 from pipelines.feed import Feed
 from pipelines.retries import trust_addresses
+from pipelines.storage import current_umask
 
 _AHEAD_BYTES = 32 << 20  # at least, for each task that may run at once
 _AHEAD_KEY, _BYTES_PER_TOKEN = "samestep_ahead_bytes", 8
@@ -29,7 +31,10 @@ def map_in_order(
 ) -> Iterator[Any]:
     """A `Mapper` with a task for each item."""
 
+    umask = current_umask()
+
     def apply(row: dict[str, bytes]) -> dict[str, bytes]:
+        os.umask(umask)  # Otherwise it is that of whoever started the node.
         trust_addresses()
         # A user's mistake comes back as a result: Ray would wrap it and log it for every task.
         # So does a store's failure, which the request itself has already retried for minutes.

@@ -3,7 +3,9 @@
 import hashlib
 import json
 import os
+import re
 import shutil
+import stat
 import tempfile
 import time
 import uuid
@@ -35,6 +37,7 @@ def _renamed(path: Path) -> Iterator[Path]:
     try:
         yield scratch
         for written in (*scratch.rglob("*"), scratch):
+            _follow_umask(written)
             sync(written)
         if path.is_dir():
             # A rename cannot replace a folder, and deleting it in place could leave half of it.
@@ -64,6 +67,24 @@ def _uploaded(path: RemotePath, marker: str) -> Iterator[Path]:
         for file in sorted(scratch.rglob("*"), key=lambda file: file == scratch / marker):
             if file.is_file():
                 (path / file.relative_to(scratch).as_posix()).upload(file)
+
+
+def current_umask() -> int:
+    # Python reads it only by changing it, for all threads.
+    with suppress(OSError):
+        if found := re.search(r"Umask:\s*(\d+)", Path("/proc/self/status").read_text()):
+            return int(found[1], 8)
+    mask = os.umask(0o077)
+    os.umask(mask)
+    return mask
+
+
+def _follow_umask(path: Path) -> None:
+    """Libraries such as safetensors write by way of a temporary file, which is private."""
+    mode = path.stat().st_mode
+    if not mode & 0o077:
+        with suppress(OSError):  # Some mounts have no modes.
+            path.chmod((0o777 if path.is_dir() else 0o666) & ~current_umask() | mode & stat.S_ISGID)
 
 
 def sync(path: Path) -> None:

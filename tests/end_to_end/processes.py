@@ -21,6 +21,13 @@ def write_job(job, folder):
     return str(path)
 
 
+def add_shadows(folder, *more):
+    """Files of the user's that have the names of Samestep's packages and of libraries."""
+    for name in ("pipelines/__init__.py", "tokenizers/__init__.py", "random.py", "lmdb.py", *more):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(f"raise SystemExit('{name} was imported')")
+
+
 def wait_until(condition):
     deadline = time.monotonic() + PATIENCE
     while not condition():

@@ -21,6 +21,7 @@ import orchestrator
 from orchestrator.inference import predict
 from orchestrator.job import prepare_job
 from orchestrator.job_file import load_job
+from orchestrator.local_ray import environment
 from orchestrator.run_folder import RunFolder
 from orchestrator.spec import ClusterOptions
 from orchestrator.supply import Supply
@@ -28,7 +29,8 @@ from orchestrator.terminal import Terminal
 from pipelines.errors import InputError, JobError
 from pipelines.ray_data import map_in_order
 from tests.end_to_end.nodes import extra_node
-from tests.end_to_end.processes import SAMESTEP, Command, wait_until, write_job
+from tests.end_to_end.processes import SAMESTEP, Command, add_shadows, wait_until, write_job
+from tests.orchestrator.fake_hub import NAME, fake_hub, use
 from tests.support import (
     assert_same_weights,
     folder_of,
@@ -47,8 +49,7 @@ EXACT = {
 PROGRAMS = Path(sys.executable).parent
 # A task that does as the file `gate` says, and takes two steps a second until that is "open".
 GATED = """
-import os, signal, time
-from pathlib import Path
+import ctypes, os, signal, time
 import orchestrator
 from orchestrator.tasks.masked_lm import MaskedLM
 
@@ -58,10 +59,15 @@ class Gated(MaskedLM):
         return [f"Running {orchestrator.__file__}."]
 
     def loss(self, model, examples):
-        order = (gate := Path(GATE)).read_text()
+        from beside import gate
+
+        order = gate.read_text()
         time.sleep(0.5 * (order != "open"))
         if os.environ.get("RANK") != "1":
             return super().loss(model, examples)
+        if order == "crash":
+            gate.write_text("hang")
+            ctypes.string_at(0)
         if order == "hang":
             gate.write_text("mistake")
             os.kill(os.getpid(), signal.SIGSTOP)
@@ -87,7 +93,8 @@ def gate(tmp_path):
 def project(job, files, gate, tmp_path):
     """A user's folder, with job.yaml, a task of their own, and the data under relative paths."""
     folder = shutil.copytree(files, tmp_path / "project")
-    (folder / "gated.py").write_text(GATED.replace("GATE", repr(str(gate))))
+    (folder / "gated.py").write_text(GATED)
+    write_lines(folder / "beside.py", ["from pathlib import Path", f"gate = Path({str(gate)!r})"])
     job |= {"task": "gated:Gated", "tokenizer": "tokenizer.json", "train": EXACT["train"]}
     job["data"] |= {"train": "train.*", "valid": "valid.txt"}
     job["model"]["architecture"] = "modernbert"
@@ -226,15 +233,16 @@ def test_a_submitted_study_runs_on_s3(cluster, study, bucket, tmp_path, output):
     assert summary["runs"][summary["best"]["tune"]]["registered"] == {"submitted": 1}
 
 
-def test_a_hung_worker_is_replaced_and_a_user_s_bug_is_not_retried(
+def test_a_crashed_and_a_hung_worker_are_replaced_and_a_user_s_bug_is_not_retried(
     cluster, project, gate, monkeypatch, capsys
 ):
     monkeypatch.chdir(project)
-    gate.write_text("hang")
+    gate.write_text("crash")
     with pytest.raises(JobError, match="AssertionError: a bug of the user's"):
         orchestrator.run("job.yaml", ["cluster={workers: 2, timeout: 10}", "data.valid=null"])
-    (retry,) = re.findall(".*Retry.*", capsys.readouterr().err)
-    assert "no progress for 10 s" in retry
+    crashed, hung = re.findall(".*Retry.*", capsys.readouterr().err)
+    assert re.match(r"Worker 1, process \d+ on \S+ was ended by SIGSEGV\.", crashed)
+    assert "no progress for 10 s" in hung
 
 
 def test_a_cluster_with_gpu_nodes(cluster, job, tmp_path):
@@ -261,9 +269,28 @@ def test_a_cluster_with_gpu_nodes(cluster, job, tmp_path):
         supply.await_workers(lambda: None)
 
 
+def test_a_node_without_the_token_of_a_gated_model_is_found_before_tokenizing(
+    cluster, one, job, tmp_path, monkeypatch
+):
+    job |= {"model": {"pretrained": NAME}, "tokenizer": None, "cluster": {"workers": 1}}
+    job["data"]["cache"] = tmp_path / "tokens"
+    with fake_hub(one / "model") as hub:
+        hub.token = "hf_dummy"
+        theirs = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "theirs")}
+        with ExitStack() as stack:
+            with environment(**theirs, HF_TOKEN=None, HF_HUB_OFFLINE=None, HF_HUB_CACHE=None):
+                stack.enter_context(extra_node(num_cpus=1, num_gpus=1))
+            use(hub, tmp_path / "ours", monkeypatch)
+            monkeypatch.setenv("HF_TOKEN", hub.token)
+            with pytest.raises(InputError, match=r"is gated\..*Set HF_TOKEN\. .*on the node"):
+                orchestrator.run(job)
+    assert not (tmp_path / "tokens" / "shards").exists()
+
+
 def test_a_bad_record_deep_in_a_file_is_reported_once(cluster, job, tmp_path):
     rows = ['{"text": "' + "some words " * 100 + '"}'] * 4000
     job["data"]["train"] = str(write_lines(tmp_path / "deep.jsonl", [*rows, "oops"]))
+    add_shadows(tmp_path)
     arguments = [*SAMESTEP, "run", write_job(job, tmp_path), "cluster.workers=1"]
     with Command(arguments, tmp_path, RAY_ADDRESS=cluster.address_info["address"]) as command:
         command.finish(code=2)
@@ -347,4 +374,7 @@ def test_three_workers_train_and_translate_as_one_process_does(cluster, translat
 
 
 def test_a_user_s_causal_task_reaches_workers_that_cannot_import_it(cluster, answers, output):
+    code = answers.with_suffix(".py")
+    write_lines(code.with_name("marks.py"), ["IGNORED = -100"])
+    code.write_text("import marks\n" + code.read_text().replace("[-100]", "[marks.IGNORED]"))
     assert_three_workers_equal_one_process(answers, output, "answers", {})

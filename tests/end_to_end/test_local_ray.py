@@ -60,6 +60,7 @@ def test_a_run_whose_processes_are_killed_ends_as_a_calm_one(tmp_path):
     log, folder = storm.log.read_text(), RunFolder(tmp_path / "storm" / "runs" / "campaign")
     assert folder.summary()["data"]["train"]["tokens"] < 25 * 512  # so it resumes past an epoch
     assert (log.count("Retry 1 of 3"), log.count("Resuming from step")) == (1, 2)
+    assert "died without an error of its own, as by SIGKILL. Retry 1" in log
     assert all(word not in log + calm.stderr for word in ("INFO", "WARNING", "pid=", "\x1b"))
     assert "pid=" in folder.ray_log.read_text()
     assert not storm.survivors()
@@ -72,7 +73,9 @@ def test_a_long_run_evaluates_and_saves_its_step_when_all_its_processes_are_sign
     train = {"steps": 10**7, "checkpoint_every": 10**6, "evaluate_every": 40}
     job |= {"cluster": {"workers": 3}, "batch": {"tokens": 4096}, "train": train}
     folder = RunFolder(output / job["name"])
-    with Command([*SAMESTEP, "run", write_job(job, tmp_path)], tmp_path) as command:
+    arguments = [*SAMESTEP, "run", write_job(job, tmp_path)]
+    # The feed stands still while the workers start and evaluate, and only cluster.timeout counts.
+    with Command(arguments, tmp_path, RAY_DATA_EXECUTION_NO_PROGRESS_TIMEOUT_S="0.01") as command:
         command.wait_for(lambda: "Step 40: valid/loss" in command.stderr)
         assert_private(family := command.family())
         for process in family:
@@ -86,6 +89,7 @@ def test_a_long_run_evaluates_and_saves_its_step_when_all_its_processes_are_sign
         command.finish(128 + signal.SIGTERM)
         assert not command.family()
     assert "Traceback" not in command.stderr
+    assert "Retry" not in command.stderr
     summary = folder.summary()
     assert summary["status"] == "stopped"
     assert folder.checkpoints.steps() == [summary["steps"]] == [steps_of(folder.path)[-1][0]]
