@@ -123,9 +123,11 @@ def require_effect(
         name = ".".join(path)
         if key in CALL_OPTIONS or key == "use_cache":
             continue
-        if len(path) > 1 and key not in (known := _nested_keys(base, path, owner)):
-            hint = suggest(key, known)
-            raise InputError(f"model.config.{name}: {owner.model_type} has no such key. {hint}")
+        if len(path) > 1 and key not in {*_nested_keys(base, path, owner), *words}:
+            hint = suggest(key, _nested_keys(base, path, owner))
+            raise InputError(
+                f"model.config.{name}: {owner.model_type or path[-2]} has no such key. {hint}"
+            )
         if key in ("rope_parameters", "rope_scaling"):
             _check_rotary_keys(name, value)
         try:

@@ -108,7 +108,7 @@ def fresh_config(
 ) -> Any:
     """Return the config of a model that has the tokenizer's vocabulary and special ids."""
     tokens = _token_settings(base, tokenizer) | dict(from_task)
-    config = type(base)(**tokens | _over_defaults(base, _for_training(settings)))
+    config = type(base)(**tokens | _for_training(settings))
     if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
         # T5's classifier has a decoder too.
         config.decoder_start_token_id = tokenizer.roles.get("pad", 0)
@@ -194,14 +194,6 @@ def _for_training(settings: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in settings.items()
         if key not in CALL_OPTIONS
     }
-
-
-def _over_defaults(base: Any, settings: dict[str, Any]) -> dict[str, Any]:
-    """Some models change a nested config's defaults, but only when it is given no key at all."""
-    for key, spec in getattr(base, "sub_configs_defaults", {}).items():
-        if isinstance(settings.get(key), dict) and "model_type" not in settings[key]:
-            settings[key] = deepcopy(spec.init_kwargs) | settings[key]
-    return settings
 
 
 def _token_settings(base: Any, tokenizer: Tokenizer) -> dict[str, Any]:

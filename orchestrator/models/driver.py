@@ -17,6 +17,7 @@ from pipelines.ragged import Ragged
 from pipelines.tokenization import Tokenizer
 
 MIN_FILL = 0.75  # of a padded rectangle's width, by each example in it
+_FP32_ONLY = ("deberta", "xmod")  # whose stock code fails under autocast
 _PROBE_TOKENS = 192
 _STAND_IN_TOKENS = 12
 _PROBE_TOLERANCE = 1e-4
@@ -32,7 +33,7 @@ class Driver(torch.nn.Module):
         self.min_fill = MIN_FILL  # 1 for a model whose results padding would change
         self.in_one_pass = False  # whether a micro-batch must be one rectangle, as FSDP needs
         self.softmax: Softmax = softmax_and_logsumexp  # of the loss, which may be compiled
-        self.takes_bf16 = stock.config.model_type != "deberta"  # whose mask overflows in it
+        self.takes_bf16 = stock.config.model_type not in _FP32_ONLY
         self.has_tiled_attention = False
         # It would read the ids back from the GPU in every pass, to look for padding.
         stock.base_model.warn_if_padding_and_no_attention_mask = _no_warning

@@ -104,7 +104,8 @@ def _ask(stack: Any, inputs: Any, keywords: dict[str, Any]) -> tuple[Any, dict[s
 
 def _keep(passes: list[_Routing], stack: Any, inputs: Any, keywords: Any, output: Any) -> None:
     logits = getattr(output, "router_logits", None)
-    output.router_logits = None  # Otherwise the stock model takes the loss of this pass alone.
+    if logits is not None:
+        output.router_logits = None  # Otherwise the stock model takes the loss of this pass alone.
     if not logits:
         return
     states = output.last_hidden_state

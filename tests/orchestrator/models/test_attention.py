@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from orchestrator.models import rectangle_attention
 from orchestrator.models.attention import Packing, has_flash, packed_attention
 from orchestrator.models.cpu_kernels import DropoutMasks
 from tests.orchestrator.models.dense_attention import flash_on_the_cpu, for_each_head, weights_of
@@ -75,6 +76,31 @@ def test_attention_and_its_gradients_are_those_of_the_definition(kind, path):
     with flash_on_the_cpu() if path == "flash" else nullcontext():
         ours, expected = both(dropout=0.3 * (path == "dropout"), **kind)
     torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("window", [5, 20])
+def test_long_examples_in_blocks_have_the_attention_of_the_definition(causal, window, monkeypatch):
+    monkeypatch.setattr(rectangle_attention, "_LONGEST_MASK", 32)
+    monkeypatch.setattr(rectangle_attention, "_LEAST_BLOCK", 8)
+    torch.testing.assert_close(
+        *both(window=window, causal=causal, key_heads=2), rtol=1e-4, atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_a_local_layer_s_memory_is_linear_in_the_length(dropout):
+    def saved_elements(length):
+        sizes = []
+        states = torch.randn(1, 1, length, 8, requires_grad=True)
+        examples = Packing(np.array([length]), torch.tensor([0, length]), length)
+        with torch.autograd.graph.saved_tensors_hooks(lambda one: sizes.append(one.numel()), int):
+            packed_attention(
+                None, *[states] * 3, None, examples=examples, sliding_window=65, dropout=dropout
+            )
+        return sum(sizes)
+
+    assert saved_elements(8192) < 2.1 * saved_elements(4096)
 
 
 @pytest.mark.gpu

@@ -152,3 +152,18 @@ def test_what_cannot_be_sharded_or_run_again_is_refused_before_training(translat
         task_of(translator, FSDP, "model.config.encoder_layerdrop=0.1")
     with pytest.raises(InputError, match=r"train\.activation_checkpointing: this model has no"):
         task_of(decoders["lstm"], AGAIN)
+
+
+def test_sharded_experts_are_balanced_as_replicated_ones_are(causal, on_three_ranks):
+    experts = {"num_key_value_heads": 2, "num_local_experts": 4, "router_aux_loss_coef": 0.5}
+    model = {"architecture": "mixtral", "config": causal["model"]["config"] | experts}
+    job = causal | {"model": model, "batch": {"examples": 3}}
+    replicated = on_three_ranks(_steps, job, "ddp")[0]
+    sharded = on_three_ranks(_steps, job, "fsdp")[0]
+    for ours, theirs in zip(sharded, replicated, strict=True):
+        assert ours.aux_loss == pytest.approx(theirs.aux_loss, rel=1e-4)
+        assert ours.grad_norm == pytest.approx(theirs.grad_norm, rel=1e-4)
+
+
+def _steps(job, sharding, ranks):
+    return train(job, f"cluster.sharding={sharding}", ranks=ranks)[0]
