@@ -16,7 +16,11 @@ from orchestrator.models.config_keys import CALL_OPTIONS, require_effect, unset_
 from orchestrator.models.configs import set_for_text, text_config
 from orchestrator.models.driver import checkpoint_activations
 from orchestrator.models.encoders import token_types
-from orchestrator.models.experts import choose_expert_kernel, require_used_coefficients
+from orchestrator.models.experts import (
+    choose_expert_kernel,
+    keep_expert_capacity,
+    require_used_coefficients,
+)
 from orchestrator.models.meta_model import Shapes, fresh_model, meta_model, shapes_of
 from orchestrator.models.positions import fit_positions
 from orchestrator.models.weights import (
@@ -117,6 +121,7 @@ class Blueprint:
         """Return the model in fp32, and notes on what the pretrained weights do not cover."""
         stock, notes = self._with_first_weights()
         choose_expert_kernel(stock)
+        keep_expert_capacity(stock)
         if self.pretrained and stock.can_generate():
             stock.generation_config = stored_generation_config(model_files(self.spec))
         return stock, [*notes, *self.notes]

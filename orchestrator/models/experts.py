@@ -160,6 +160,17 @@ def choose_expert_kernel(stock: Any) -> None:
         stock.set_experts_implementation("eager")
 
 
+def keep_expert_capacity(stock: Any) -> None:
+    """NLLB-MoE's router would train with the capacity of the last batch that it evaluated."""
+    for router in stock.modules():
+        if hasattr(router, "moe_eval_capacity_token_fraction"):
+            router.register_forward_pre_hook(partial(_set_capacity, router.expert_capacity))
+
+
+def _set_capacity(capacity: int | None, router: Any, inputs: Any) -> None:
+    router.expert_capacity = capacity
+
+
 def autocast_experts(model: torch.nn.Module) -> None:
     """Make the experts follow autocast, which the grouped product ignores."""
     for experts in _stacked_experts(model):
