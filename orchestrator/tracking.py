@@ -82,11 +82,9 @@ def serve(output: Path, port: int) -> None:
     command = [sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}"]
     command += ["--workers=1", f"--backend-store-uri={local_uri(output)}"]
     command += [f"--artifacts-destination={output / ARTIFACTS}"]
-    settings = SETTINGS | {
-        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
-        "PYTHONSAFEPATH": "1",  # Otherwise a file in the current folder could shadow a library.
-    }
-    os.execve(sys.executable, command, settings | os.environ)
+    quiet = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    os.chdir("/")  # The server imports from its current folder, where a file may shadow a library.
+    os.execve(sys.executable, command, SETTINGS | quiet | os.environ)
 
 
 def _runs_page(output: Path, port: int) -> str:
