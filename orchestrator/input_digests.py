@@ -5,7 +5,7 @@ from pathlib import Path
 from orchestrator.run_folder import RunFolder
 from orchestrator.spec import Job, readable
 from orchestrator.tasks import Task
-from orchestrator.user_task import code_digest
+from orchestrator.user_task import code_digest, imports_digest
 from pipelines.cache import Corpus
 from pipelines.storage import content_digest, digest
 
@@ -23,6 +23,7 @@ def input_digests(task: Task, corpora: dict[str, Corpus]) -> dict[str, str]:
         digests["model.pretrained"] = _recorded_digest(job) or _model_digest(job.model.pretrained)
     if ":" in job.task.type:
         digests["task.file"] = code_digest(task)
+        digests["task.imports"] = imports_digest(task) or ""
     return digests
 
 

@@ -59,12 +59,12 @@ def first_change(record: Record, job: Job, inputs: Mapping[str, str] | None) -> 
             return f"{key}: it is {new}, but this run has {old}"
     if not inputs:
         return None
+    imports = inputs.get("task.imports")
+    if record.inputs.get("task.imports", imports) != imports:  # Format 1 did not note them.
+        return "task.file: the modules that it imports are not what this run was made with"
     for key in _INPUTS:
         if inputs.get(key) != record.inputs.get(key):
             return f"{key}: its content is not what this run was made with"
-    # Format 1 did not know of a task's imports.
-    if inputs.get("task.imports") != record.inputs.get("task.imports") and record.format > 1:
-        return "task.file: a module that it imports is not what this run was made with"
     if inputs.get("mixture") != record.inputs.get("mixture"):
         return "data.train: its sources are not divided and weighted as this run's were"
     return None

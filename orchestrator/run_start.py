@@ -60,7 +60,8 @@ def note_identity(folder: RunFolder, identity: Identity) -> None:
     """For a finished run, which changes nothing else."""
     record = folder.record()
     assert record
-    folder.write_record(replace(record, **asdict(identity), format=FORMAT))
+    record = replace(record, format=FORMAT, has_saved=folder.has_saved)
+    folder.write_record(replace(record, **asdict(identity)))
 
 
 def require_recorded_batches(plan: Plan, step: int) -> None:

@@ -242,3 +242,15 @@ def test_a_mistyped_extension_can_be_taken_back(job):
     first = orchestrator.run(job)
     run_until(14, job, ["train.steps=40000"])
     assert orchestrator.run(job)["metrics"]["valid/loss"] == first["metrics"]["valid/loss"]
+
+
+def test_an_edit_of_a_module_that_the_task_imports_is_refused(answers):
+    task = answers.with_suffix(".py")
+    task.write_text(f"import own_settings_of_answers\n{task.read_text()}")
+    module = write_lines(task.with_name("own_settings_of_answers.py"), ["SIZE = 1"])
+    orchestrator.run(answers, ["train.steps=1"])
+    write_lines(module, ["SIZE = 2"])
+    with pytest.raises(InputError, match="the modules that it imports are not"):
+        orchestrator.run(answers, ["train.steps=2"])
+    write_lines(module, ["SIZE = 1"])
+    assert orchestrator.run(answers, ["train.steps=2"])["steps"] == 2
