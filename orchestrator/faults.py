@@ -16,7 +16,7 @@ LESS_MEMORY = (
 
 _OUT_OF_MEMORY = re.compile(r"OutOfMemory|MemoryError|out of memory|can't allocate memory")
 _MEMORY_MONITOR = re.compile(r"NODE_OUT_OF_MEMORY|running low on memory")
-_MEMORY_IN_USE = re.compile(r"[\d.]+ ?GB / [\d.]+ ?GB")
+_MEMORY_IN_USE = re.compile(r"([\d.]+GB)(?: used)? / ([\d.]+GB)")
 _RAYS_GUESSES = re.compile(
     r"(Some common causes|There are some potential root causes|Potential causes).*", re.DOTALL
 )
@@ -123,4 +123,5 @@ def _sign_of_memory(error: BaseException) -> str:
     if not _MEMORY_MONITOR.search(str(error)):
         return f"The error was {type(error).__name__}: {_gist(error)}".removesuffix(": ")
     in_use = _MEMORY_IN_USE.search(str(error))
-    return "Ray's memory monitor killed it" + (f", with {in_use[0]} in use" if in_use else "")
+    amount = f", with {in_use[1]} of the node's {in_use[2]} in use" if in_use else ""
+    return f"Ray's memory monitor killed it{amount}"

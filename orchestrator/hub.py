@@ -1,5 +1,6 @@
 """Models and tokenizers on the Hugging Face hub, as folders on this machine."""
 
+import glob
 import json
 import re
 from collections.abc import Sequence
@@ -116,7 +117,7 @@ class _Request:
             )
         if self.weights:
             wanted += self.weights_among(files)
-        folder = self._snapshot(wanted)
+        folder = self._snapshot([glob.escape(file) for file in wanted])
         # When one of its own requests fails, the client hands back whatever the cache has.
         if folder.name != commit or not all((folder / file).exists() for file in wanted):
             raise ConnectionError("it stopped answering during the download")
@@ -165,7 +166,8 @@ class _Request:
         if isinstance(error, OSError) and error.errno:  # of this machine's cache
             return error
         return InputError(
-            f"{model} could not be downloaded from the hub: {reason}. Check its name and HF_TOKEN."
+            f"{model}{at} could not be downloaded from the hub: {reason}. Check what the job "
+            "names, and HF_TOKEN."
         )
 
     def _from_cache(self, patterns: Sequence[str]) -> Path | None:

@@ -38,22 +38,10 @@ class RemoteFile(RawIOBase):
 
     def read_buffer(self, size: int = -1) -> pa.Buffer:
         """Arrow calls this in place of `read`, which saves a copy."""
-        left = max(0, self._size - self._position)
-        count = left if size < 0 else min(size, left)
-        if not count:
-            return pa.py_buffer(b"")
-
-        def fetch(stream: pa.NativeFile) -> pa.Buffer:
-            if stream.tell() != self._position:
-                stream.seek(self._position)
-            return stream.read_buffer(count)
-
-        content = self._request(fetch)
-        self._position += content.size
-        return content
+        return self._take(size, pa.NativeFile.read_buffer) or pa.py_buffer(b"")
 
     def readall(self) -> bytes:
-        return bytes(self.read_buffer().to_pybytes())
+        return self._take(-1, pa.NativeFile.read) or b""
 
     def readinto(self, target: Any) -> int:
         content = self.read_buffer(len(target))
@@ -63,6 +51,22 @@ class RemoteFile(RawIOBase):
     def close(self) -> None:
         self._disconnect()
         super().close()
+
+    def _take(self, size: int, read: Callable[[pa.NativeFile, int], Any]) -> Any:
+        """Return what `read` gives for the next `size` bytes, or None at the end."""
+        left = max(0, self._size - self._position)
+        count = left if size < 0 else min(size, left)
+        if not count:
+            return None
+
+        def fetch(stream: pa.NativeFile) -> Any:
+            if stream.tell() != self._position:
+                stream.seek(self._position)
+            return read(stream, count)
+
+        content = self._request(fetch)
+        self._position += len(content)
+        return content
 
     def _request(self, use: Callable[[pa.NativeFile], Any]) -> Any:
         def attempt() -> Any:
