@@ -44,6 +44,7 @@ class Blueprint:
     positions: int | None  # the longest example that the model can take
     origin: Pretrained | None
     notes: tuple[str, ...]  # on how the model differs from what its config asked for
+    sized: Mapping[str, int]  # the dotted keys of `model.config` that `data.max_length` has set
     recipe: "_ConfigRecipe"
 
     @classmethod
@@ -68,7 +69,9 @@ class Blueprint:
             origin = _origin(auto_class, spec.pretrained, recipe.base, config)
             config = deepcopy(config)
             notes += _fit_vocabulary(config, tokenizer, job)
-        return cls(auto_class, config, spec, fitted.count, origin, tuple(notes), recipe)
+        return cls(
+            auto_class, config, spec, fitted.count, origin, tuple(notes), fitted.sized, recipe
+        )
 
     @property
     def pretrained(self) -> str | None:

@@ -54,7 +54,7 @@ class CausalModel(Decoder):
         with self.as_stock():
             try:
                 written = generate()
-            except (IndexError, ValueError):
+            except (AttributeError, IndexError, ValueError):
                 # transformers' cache does not fit every config, such as a Jamba without attention.
                 written = generate(use_cache=False)
         return [list(takewhile(end.__ne__, row)) for row in written[:, ids.shape[1] :].tolist()]

@@ -23,6 +23,8 @@ CALL_OPTIONS = (
     "return_dict",
 )
 
+TEXT_PARTS = ("text_config", "encoder", "decoder")  # the nested configs that text goes through
+
 _FROM_SIDES = ("decoder_vocab_size", "decoder_start_token_id", "share_encoder_decoder_embeddings")
 _FROM_TASK = ("num_labels", "id2label", "label2id", "problem_type")
 _ROTARY = ("rope_theta", "rope_scaling", "partial_rotary_factor")  # older names that still work
@@ -76,7 +78,7 @@ def check_keys(base: Any, settings: Mapping[str, Any], *, also_known: Iterable[s
 
 
 def check_values(base: Any, settings: Mapping[str, Any], prefix: str = "model.config") -> None:
-    """Refuse a value that is out of its range, in nested configs too."""
+    """Refuse a value that is out of its range, in a nested text config too."""
     from transformers.activations import ACT2FN
 
     parts = parts_of(base)
@@ -84,7 +86,8 @@ def check_values(base: Any, settings: Mapping[str, Any], prefix: str = "model.co
         is_number = isinstance(value, int | float) and not isinstance(value, bool)
         own_name = base.attribute_map.get(key, key)
         if key in parts and isinstance(value, dict):
-            check_values(parts[key], value, f"{prefix}.{key}")
+            if key in TEXT_PARTS:
+                check_values(parts[key], value, f"{prefix}.{key}")
             continue
         if own_name != key and own_name in settings:
             problem = f"this is another name for {own_name}. Remove one."

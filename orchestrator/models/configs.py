@@ -11,6 +11,7 @@ import transformers
 from orchestrator.models.config_keys import (
     CALL_OPTIONS,
     FROM_TOKENIZER,
+    TEXT_PARTS,
     check_keys,
     check_values,
     known_keys,
@@ -19,7 +20,6 @@ from orchestrator.models.config_keys import (
 from pipelines.errors import InputError, one_line, suggest
 from pipelines.tokenization import Tokenizer
 
-_TEXT_PARTS = ("text_config", "encoder", "decoder")
 # Of a pretrained config: how its last user ran it, and code that a stock model does not need.
 _NOT_INHERITED = (
     *CALL_OPTIONS,
@@ -37,7 +37,7 @@ def text_configs(config: Any) -> dict[str, Any]:
     """Return the configs that describe the text model, by their dotted key. A flat one has ""."""
     nested: dict[str, Any] = {}
     for key, part in parts_of(config).items():
-        if key in _TEXT_PARTS:
+        if key in TEXT_PARTS:
             nested |= {f"{key}.{rest}": text for rest, text in text_configs(part).items()}
     return nested or {"": config}
 
@@ -108,7 +108,7 @@ def fresh_config(
 ) -> Any:
     """Return the config of a model that has the tokenizer's vocabulary and special ids."""
     tokens = _token_settings(base, tokenizer) | dict(from_task)
-    config = type(base)(**tokens | _for_training(settings))
+    config = type(base)(**tokens | _over_defaults(base, _for_training(settings)))
     if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
         # T5's classifier has a decoder too.
         config.decoder_start_token_id = tokenizer.roles.get("pad", 0)
@@ -194,6 +194,14 @@ def _for_training(settings: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in settings.items()
         if key not in CALL_OPTIONS
     }
+
+
+def _over_defaults(base: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    """Keep the outer model's defaults for a nested config, which any given key would discard."""
+    for key, spec in getattr(base, "sub_configs_defaults", {}).items():
+        if isinstance(settings.get(key), dict) and "model_type" not in settings[key]:
+            settings[key] = deepcopy(spec.init_kwargs) | settings[key]
+    return settings
 
 
 def _token_settings(base: Any, tokenizer: Tokenizer) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from pipelines.ragged import Ragged
 from pipelines.tokenization import Tokenizer
 
 MIN_FILL = 0.75  # of a padded rectangle's width, by each example in it
-_FP32_ONLY = ("deberta", "xmod")  # whose stock code fails under autocast
+_FP32_ONLY = ("dbrx", "deberta", "xmod")  # whose stock code fails under autocast
 _PROBE_TOKENS = 192
 _STAND_IN_TOKENS = 12
 _PROBE_TOLERANCE = 1e-4

@@ -31,7 +31,7 @@ def token_types(config: Any) -> int:
 def _least_width(config: Any) -> int:
     """Funnel and CANINE pool their tokens, and fail on a row that is too short for that."""
     if config.model_type == "funnel":
-        return 2 ** len(config.block_sizes)
+        return 2 ** (len(config.block_sizes) - 1) + 1
     return config.downsampling_rate if config.model_type == "canine" else 1
 
 

@@ -59,6 +59,8 @@ def restore(
         if not tensor.ndim:
             tensor.copy_(values)
             continue
+        if first + len(values) > len(tensor) or values.shape[1:] != tensor.shape[1:]:
+            raise _misfit(f"has another shape for {name}")
         start, stop = ranks.rows_of(len(tensor)) if is_sharded(tensor) else (0, len(tensor))
         low, high = max(start, first), min(stop, first + len(values))
         if low < high:

@@ -6,8 +6,11 @@ import transformers
 
 import orchestrator
 from orchestrator.model_trial import try_model
+from orchestrator.run_folder import RunFolder
+from orchestrator.run_record import Record
 from pipelines.errors import InputError
-from tests.support import TINY, folder_of, task_of
+from tests.orchestrator.models.tiny import tiny_settings
+from tests.support import TINY, folder_of, records, task_of
 
 GROUPED = TINY | {"num_key_value_heads": 2}
 VISION = {"vision_config": TINY | {"image_size": 28}}
@@ -168,3 +171,27 @@ def test_a_branch_of_a_rotary_model_takes_longer_examples(causal):
     branch = causal | {"name": causal["name"] + "-longer"}
     branch["branch"] = {"run": str(folder_of(causal)), "step": 5}
     assert orchestrator.run(branch, ["data.max_length=64", "train.steps=7"])["status"] == "finished"
+
+
+def test_a_branch_of_a_run_to_come_must_keep_learned_positions_that_grew(job):
+    job["batch"] = {"tokens": 1024}
+    parent = task_of(job, "data.max_length=600").job
+    RunFolder(parent.folder).begin(Record("", 0, {}, {}, {}, parent.to_plain(), []))
+    branch = job | {
+        "name": job["name"] + "-branch",
+        "branch": {"run": str(parent.folder), "step": 1},
+    }
+    tried(branch, "data.max_length=600")
+    with pytest.raises(InputError, match=r"700 is beyond the positions that .* has learned"):
+        tried(branch, "data.max_length=700")
+    with pytest.raises(InputError, match=r"config\.max_position_embeddings: .* Set it to 600"):
+        tried(branch)
+    tried(branch, "model.config.max_position_embeddings=600")
+
+
+@pytest.mark.parametrize("architecture", ["funnel", "canine"])
+def test_a_model_that_pools_its_tokens_takes_the_shortest_text(classifier, architecture):
+    task = task_of(fresh(classifier, architecture, tiny_settings(architecture)))
+    model = task.build(torch.device("cpu"))[0].eval()
+    with torch.no_grad():
+        assert len(list(task.predict(model, records(text=["a", "a a", "a a a"])))) == 3
