@@ -62,10 +62,10 @@ def known_keys(config: Any) -> set[str]:
     return {key for key in known if not _NOT_SETTINGS.fullmatch(key)}
 
 
-def check_keys(base: Any, settings: Mapping[str, Any], *, also_known: Iterable[str] = ()) -> None:
+def check_keys(base: Any, keys: Iterable[str], *, also_known: Iterable[str] = ()) -> None:
     """Refuse a key that is not the job's to set, or that transformers would keep and ignore."""
     known = {*known_keys(base), *also_known}
-    for key in settings:
+    for key in keys:
         if FROM_TOKENIZER.fullmatch(key) or key in _FROM_SIDES:
             problem = "this comes from the tokenizer. Remove the key."
         elif key in _FROM_TASK:

@@ -89,9 +89,14 @@ def checked_settings(base: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     """Return `model.config`, with each key of the text model moved into that model's config."""
     texts = {path: text for path, text in text_configs(base).items() if path}
     text_keys = {path: known_keys(text) for path, text in texts.items()}
-    check_keys(base, given, also_known=set().union(*text_keys.values()))
+    movable = {"vocab_size"} if texts else set()  # which a text config may have more of
+    check_keys(
+        base,
+        [key for key in given if key not in movable],
+        also_known=set().union(*text_keys.values()),
+    )
     settings = deepcopy(dict(given))
-    outer_keys = base.to_dict().keys() | base.attribute_map.keys()
+    outer_keys = (base.to_dict().keys() | base.attribute_map.keys()) - movable
     for key in (key for key in given if key not in outer_keys):
         for path in (path for path in texts if key in text_keys[path]):
             section = _section(settings, path)

@@ -115,6 +115,8 @@ def test_the_text_config_counts(causal, architecture, others, is_nested):
 def test_a_text_config_may_have_more_embeddings_than_the_tokenizer_but_not_fewer(causal):
     job = fresh(causal, "llama4", {"text_config": GROUPED | {"vocab_size": 512}})
     assert tried(job).blueprint.shapes()["lm_head.weight"] == (512, 32)
+    flat = fresh(causal, "llama4", {"text_config": GROUPED, "vocab_size": 512})
+    assert tried(flat).blueprint.shapes() == tried(job).blueprint.shapes()
     with pytest.raises(InputError, match=r"text_config\.vocab_size: the tokenizer has 400"):
         tried(job, "model.config.text_config.vocab_size=399")
 
