@@ -94,12 +94,15 @@ class Pretrained:
         name, layer = label_layer(stock)
         return [name for name, _ in layer.named_parameters(name)]
 
+    def _is_in_label_head(self, stock: Any, name: str) -> bool:
+        if "SequenceClassification" not in self.auto_class:
+            return False
+        is_beside_the_trunk = not name.startswith(f"{stock.base_model_prefix}.")
+        return is_beside_the_trunk or name.rpartition(".")[0] == label_layer(stock)[0]
+
     def _fresh(self, stock: Any, report: Mapping[str, Any]) -> list[str]:
-        resizable = ""
-        if "SequenceClassification" in self.auto_class:
-            resizable = label_layer(stock)[0]
         for name, stored, wanted in sorted(report["mismatched_keys"]):
-            if name.rpartition(".")[0] != resizable:
+            if not self._is_in_label_head(stock, name):
                 raise InputError(
                     f"model.pretrained: the weights of {self.name} do not fit its config.json: "
                     f"{name} is {list(stored)}, and the config makes it {list(wanted)}. "
