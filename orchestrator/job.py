@@ -142,7 +142,7 @@ class Run:
             terminal.say(f"{folder.path} is finished. {ended}")
         if self.is_idle:
             return folder.summary()
-        address = Address.of(plan.task.job, self._identity.id, study)
+        address = Address.of(plan.task.job, self._identity, study)
         with growing(folder.journal.path) as journal:
             summary = Summary(plan, address, journal, self._confirm, terminal, self._goes_on)
             introduce(summary.tracker, plan, None if study else self._inputs.preparation)

@@ -23,6 +23,7 @@ from orchestrator.tracking import Address
 _STATUS = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 _IDENTITY = "samestep.run"
 _LOGGED_THROUGH = "samestep.logged_through"
+_PLACE = "samestep.folder"
 _PARENT = "mlflow.parentRunId"
 _TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # or its page would show traces
 _MAX_VALUE = 6000
@@ -39,7 +40,9 @@ class Entry:
         self._address = address
         with _OPENING[address.uri], prepared(address.uri, address.artifacts):
             self.client = mlflow.MlflowClient(address.uri, registry_uri=_registry(address.uri))
-            self._run = self._known(known_id, address.identity) or self._in_experiment(address)
+            self._run = self._known(known_id, address) or self._in_experiment(address)
+            if self._run.data.tags.get(_PLACE) != address.place:
+                self.client.set_tag(self._run.info.run_id, _PLACE, address.place, synchronous=True)
         self.id: str = self._run.info.run_id
         self._status: str = self._run.info.status
         self.experiment_id: str = self._run.info.experiment_id
@@ -158,12 +161,12 @@ class Entry:
             raise
         return run if run.info.lifecycle_stage == "active" else None
 
-    def _known(self, run_id: str | None, identity: str) -> Any:
+    def _known(self, run_id: str | None, address: Address) -> Any:
         """None too if it was of a run that began afresh."""
         if not (run := run_id and self._found(run_id)):
             return None
-        if run.data.tags.get(_IDENTITY) == identity:
-            return run
+        if run.data.tags.get(_IDENTITY) == address.identity:
+            return run if _may_write(address, run) else None
         if run.info.status == "RUNNING":
             self.client.set_terminated(run.info.run_id, "KILLED")
         return None
@@ -176,13 +179,19 @@ class Entry:
             location = address.artifacts.as_uri() if address.artifacts else None
             marks = _experiment_tags(address)
             experiment_id = self.client.create_experiment(address.experiment, location, marks)
-        tags = {_IDENTITY: address.identity}
+        tags = {_IDENTITY: address.identity, _PLACE: address.place}
         same = f"tags.`{_IDENTITY}` = '{address.identity}'"
-        if found := self.client.search_runs([experiment_id], same):
-            return found[0]
+        for run in self.client.search_runs([experiment_id], same):
+            if _may_write(address, run):
+                return run
         if address.parent:
             tags[_PARENT] = self._in_experiment(address.parent).info.run_id
         return self.client.create_run(experiment_id, start_time, tags, address.name)
+
+
+def _may_write(address: Address, run: Any) -> bool:
+    """Of two folders that both seem to have been moved from one place, the first takes the run."""
+    return run.data.tags.get(_PLACE) in (None, address.place, address.former_place)
 
 
 def _last_steps(run: Any) -> dict[str, int]:

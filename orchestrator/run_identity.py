@@ -33,7 +33,7 @@ class Identity:
         if _real(earlier) == _real(folder):
             return Identity(self.id, _real(folder), self.former_place)
         try:
-            is_copy = id_at(earlier) == self.id
+            is_copy = id_at(earlier) == self.id and not _is_mounted_twice(earlier, folder)
         except (InputError, OSError):  # The original is damaged, or not ours to read.
             is_copy = True
         if is_copy and not _has_another_database(job, earlier):
@@ -46,6 +46,10 @@ def _has_another_database(job: Job, earlier: Place) -> bool:
     if not isinstance(job.output, Path) or tracking_uri(job) != local_uri(job.output):
         return False
     return not _real(earlier).startswith(f"{_real(job.output)}/")
+
+
+def _is_mounted_twice(earlier: Place, folder: Place) -> bool:
+    return isinstance(earlier, Path) and isinstance(folder, Path) and earlier.samefile(folder)
 
 
 def _real(folder: Place) -> str:

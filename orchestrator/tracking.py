@@ -6,12 +6,15 @@ import sys
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from orchestrator.spec import ARTIFACTS, DATABASE, Job
 from orchestrator.terminal import Terminal
 from pipelines.errors import InputError, hide_passwords
 from pipelines.places import Place
+
+if TYPE_CHECKING:
+    from orchestrator.run_identity import Identity
 
 SETTINGS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -33,15 +36,26 @@ class Address:
     name: str
     identity: str  # by which it is found again, whether or not its id was ever recorded
     parent: "Address | None" = None
+    place: str = ""  # of the one folder that may write to it
+    former_place: str = ""  # from which that folder was moved, and may take the entry along
 
     @classmethod
-    def of(cls, job: Job, identity: str, study: "Address | None" = None) -> Self:
+    def of(cls, job: Job, identity: "Identity", study: "Address | None" = None) -> Self:
         name = job.name.partition("/")[2] if study else job.name
         uri = tracking_uri(job)
         experiment = job.tracking.experiment
         if uri.startswith("databricks") and not experiment.startswith("/"):
             experiment = f"/Shared/{experiment}"  # Its experiments are paths in the workspace.
-        return cls(uri, experiment, artifact_root(job), name, identity, study)
+        return cls(
+            uri,
+            experiment,
+            artifact_root(job),
+            name,
+            identity.id,
+            study,
+            identity.place,
+            identity.former_place,
+        )
 
 
 def tracking_uri(job: Job) -> str:

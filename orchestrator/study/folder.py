@@ -29,6 +29,10 @@ class StudyRecord:
     former_place: str = ""  # where it was moved from
     format: int = FORMAT
 
+    @property
+    def identity(self) -> Identity:
+        return Identity(self.id, self.place, self.former_place)
+
     def generation(self, lineage: str, origin: Any) -> int:
         """From 0. A run is never overwritten, so a stage with a new origin gets another folder."""
         earlier = self.origins.get(lineage, [])
@@ -67,7 +71,7 @@ class StudyFolder:
     def record_here(self, job: Job) -> StudyRecord:
         """Return the record for where the folder lies now. A copy of a study gets its own id."""
         record = self.record()
-        stored = Identity(record.id, record.place or self._place_of_its_runs(), record.former_place)
+        stored = replace(record.identity, place=record.place or self._place_of_its_runs())
         identity = stored.at(self.path, job, _id_at)
         moved = replace(record, **asdict(identity), format=FORMAT)
         if identity.id != record.id:

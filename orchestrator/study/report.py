@@ -46,7 +46,7 @@ class Report:
     ) -> None:
         self._study, self._record, self._standings = study, record, standings
         self._folder, self._confirm, self._terminal = StudyFolder(study.folder), confirm, terminal
-        self.address = replace(Address.of(study.first_job, record.id), name=study.name)
+        self.address = replace(Address.of(study.first_job, record.identity), name=study.name)
         self.content = self._folder.summary()
         self._plans: dict[str, Plan] = {}
         self._tracker: Tracker | None = None

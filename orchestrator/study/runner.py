@@ -72,13 +72,16 @@ def _mapper(ray: Connection, terminal: Terminal, inputs: Inputs) -> Mapper:
 
 
 def _prepare(runs: list[Rehearsed], report: Report, ray: Connection, terminal: Terminal) -> None:
-    """Tokenizes all the data, and refuses a run that the cluster could never train."""
+    """Refuse a run that the cluster could never train, and then tokenize all the data."""
     asked: list[object] = []
+    for run in runs:
+        job = run.inputs.job
+        needs = (job.cluster, job.model.pretrained)
+        if run.member.status != "finished" and needs not in asked:
+            asked.append(needs)
+            Cluster(job, {}, ray, terminal.of(run.member.name), trains=True).require_workers()
     for run, plan in rehearsed_plans(runs, partial(_mapper, ray, terminal), terminal):
         report.note_preparation(run.member.name, plan, run.inputs.preparation)
-        if run.member.status != "finished" and (job := plan.task.job).cluster not in asked:
-            asked.append(job.cluster)
-            Cluster(job, {}, ray, terminal.of(run.member.name), trains=True).require_workers()
 
 
 class _Schedule:
