@@ -76,7 +76,10 @@ class Inputs:
         tokenizer, trained = tokenizer_of(job, datasets["train"], partial(train, job))
         task = make_task(job, tokenizer)
         if job.model.architecture and not job.data.synthetic:
-            require_exportable(tokenizer, job.model.architecture)
+            # A causal model may export only its text config, which has a type of its own.
+            blueprint = getattr(task, "blueprint", None)
+            exported = blueprint.meta_model().config.model_type if blueprint else None
+            require_exportable(tokenizer, exported or job.model.architecture)
         return cls(job, datasets, task, trained)
 
     @property

@@ -17,10 +17,8 @@ from orchestrator.models.configs import check_head_groups
 from orchestrator.models.driver import Driver, checkpoint_activations
 from orchestrator.models.experts import Balancing, autocast_experts
 from orchestrator.models.meta_model import fresh_model
-from orchestrator.models.positions import require_parents_table
 from orchestrator.models.weights import save_stock
 from orchestrator.run_folder import RunFolder
-from orchestrator.spec import Job
 from orchestrator.tasks import Task
 from orchestrator.terminal import quiet_libraries
 from orchestrator.training.precision import trains_in_bf16
@@ -85,11 +83,8 @@ def try_model(task: Task, *, has_weights: bool = True) -> None:
         return
     quiet_libraries()
     check_head_groups(blueprint.config)
-    job = task.job
-    has_begun = RunFolder(job.folder).has_results
-    if job.branch and not has_begun:
-        _require_parents_positions(job, blueprint, RunFolder(job.branch.run))
-    elif not has_begun:  # A run that has begun, or a branch, can no longer remove a key.
+    # A run that has begun, or a branch of one, can no longer remove a key.
+    if not (task.job.branch or RunFolder(task.job.folder).has_results):
         blueprint.require_effective_keys()
     count = sum(weights.numel() for weights in blueprint.meta_model().parameters())
 
@@ -105,20 +100,6 @@ def try_model(task: Task, *, has_weights: bool = True) -> None:
     except InputError:
         # In a few architectures, a layer needs what one of those that were skipped has stored.
         _try(task, stand_in(_Size.HOLLOW), count)
-
-
-def _require_parents_positions(job: Job, blueprint: Blueprint, parent: RunFolder) -> None:
-    """A fresh model is sized for `data.max_length`, which a branch may change."""
-    if not (record := parent.record()) or record.job["model"]["config"] != job.model.config:
-        return
-    length = record.job["data"]["max_length"]
-    if length == job.data.max_length:
-        return
-    as_parent = job.model_copy(update={"data": job.data.model_copy(update={"max_length": length})})
-    recipe = blueprint.recipe
-    trained = Blueprint.of(blueprint.auto_class, as_parent, recipe.tokenizer, **recipe.from_task)
-    if trained.shapes() != blueprint.shapes():
-        require_parents_table(job, blueprint.config, trained.config)
 
 
 def _try(task: Task, stand_in: _StandIn, weight_count: int) -> None:

@@ -49,7 +49,7 @@ def _with_values(job: Job, record: Record, keys: list[str]) -> Job:
     given = leaves(tree)
     now = leaves(job.to_plain())
     stored = leaves(record.job)
-    sections = {key.rpartition(".")[0] for key in now} | {"batch"}
+    sections = {key.rpartition(".")[0] for key in now} | {"batch", "model.config"}
     ruled_out = {key for pair in ALTERNATIVES if pair & given.keys() for key in pair}
     taken = [
         key

@@ -1,5 +1,6 @@
 """What follows from a job and its counted data: its defaults, its length and its order."""
 
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -7,6 +8,7 @@ from typing import Any, Self
 from orchestrator.branches import order_of
 from orchestrator.inputs import Inputs
 from orchestrator.run_folder import RunFolder
+from orchestrator.settings_tree import set_leaf
 from orchestrator.sizing import evaluation_sample
 from orchestrator.spec import Job
 from orchestrator.tasks import Task
@@ -100,8 +102,13 @@ def with_defaults(inputs: Inputs) -> Job:
     size, unit = job.step_size
     data = {"overflow": task.overflow, "cache": job.cache}
     train = {"lr": job.train.lr or task.default_lr, "keep_best": watched_metric(task)}
+    config = deepcopy(job.model.config)
+    if blueprint := getattr(task, "blueprint", None):
+        for key, value in blueprint.sized.items():
+            set_leaf(config, key, value)
     return job.model_copy(
         update={
+            "model": job.model.model_copy(update={"config": config}),
             "data": job.data.model_copy(update=data),
             "batch": job.batch.model_copy(update={unit: size}),
             "train": job.train.model_copy(update=train),

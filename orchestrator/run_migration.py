@@ -9,6 +9,7 @@ from typing import Any
 from orchestrator.job_file import Tree
 from orchestrator.run_record import Record
 from orchestrator.settings_tree import leaves, set_leaf
+from pipelines.errors import InputError
 
 _VALUES_THEN = {
     "data.split_by": "exact",
@@ -48,4 +49,23 @@ def _values_then(written: dict[str, Any]) -> dict[str, Any]:
         section, _, name = key.rpartition(".")
         if section.startswith("data.") and name == "encoding":  # which every source has
             values |= {f"{section}.{inner}": value for inner, value in _OF_EACH_SOURCE.items()}
+    if architecture := written.get("model.architecture"):
+        values |= _vocabulary_then(architecture, written)
     return values
+
+
+def _vocabulary_then(architecture: str, written: dict[str, Any]) -> dict[str, Any]:
+    """A nested text config kept its default vocabulary, whatever the tokenizer's size."""
+    from orchestrator.models.configs import default_config, text_config
+
+    if architecture.startswith("inkling2"):
+        return {"model.config.unpadded_vocab_size": 200058}
+    nested = [value for key, value in written.items() if key.startswith("model.config.")]
+    if architecture in ("fuyu", "lstm") or "vocab_size" in str(nested):
+        return {}
+    try:
+        config = default_config(architecture)
+    except InputError:  # A task of the user's own may have any name there.
+        return {}
+    text = text_config(config)
+    return {} if text is config else {"model.config.vocab_size": text.vocab_size}

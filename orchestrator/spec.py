@@ -195,8 +195,8 @@ class Model(Section):
     """A commit, branch or tag of the hub model in `model.pretrained`. Default: its newest commit. A
     run pins the commit that it starts from."""
     config: dict[str, Any] = Field(default_factory=dict)
-    """Keys of its `transformers` config. Vocabulary size and special ids come from the tokenizer. A
-    pretrained model keeps its shapes."""
+    """[Keys](models.md#config-keys) of its `transformers` config. Vocabulary size and special ids
+    come from the tokenizer. A pretrained model keeps its shapes."""
 
     _copy_at: str | None = PrivateAttr(None)
 

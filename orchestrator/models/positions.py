@@ -59,29 +59,12 @@ def fit_positions(config: Any, meta_model: Any, job: Job, build: Callable[[Any],
         is_news = job.model.pretrained or given
         note = f"The model's {count:,} positions grow to {length:,}, for data.max_length."
         return Positions(grown, length, note if is_news else None)
-    if job.model.pretrained or (job.branch and given):
+    if job.model.pretrained or job.branch:
         raise InputError(f"{refusal}, and its weights were trained for that number. Lower it.")
     if given:
         raise InputError(f"{refusal}. Lower it, or remove model.config.{given}.")
     sized = {f"{limit.path}{limit.key}": length + offset for limit in too_low}
     return Positions(grown, length, sized=sized)
-
-
-def require_parents_table(job: Job, config: Any, parents: Any) -> None:
-    """Refuse a branch for whose `data.max_length` the learned positions have another size."""
-    assert job.branch
-    for own, trained in zip(_limits(config), _limits(parents), strict=True):
-        key = f"model.config.{own.path}{own.key}"
-        if own.value > trained.value:
-            raise InputError(
-                f"data.max_length: {job.data.max_length} is beyond the positions that "
-                f"{job.branch.run} has learned. Lower it."
-            )
-        if own.value < trained.value:
-            raise InputError(
-                f"{key}: a branch keeps the positions of the run that it goes on from, which "
-                f"grew to fit a longer data.max_length. Set it to {trained.value}."
-            )
 
 
 def _limits(config: Any) -> list[_Limit]:

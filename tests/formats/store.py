@@ -34,6 +34,7 @@ JOB = {
 }
 TUNE = {"task": "classification", "data": {"train": "b.csv", "valid": "b.csv"}}
 STAGES = [{"name": "first"}, TUNE | {"name": "second", "model": {"pretrained": "first"}}]
+WITH_PATHS = ("job.yaml", "metrics.jsonl", "run.json", "study.json")
 
 
 def store(target):
@@ -53,7 +54,7 @@ def store(target):
     shutil.copytree(
         ".", target, ignore=shutil.ignore_patterns("mlflow.db", "mlartifacts", "*.lock")
     )
-    for file in (*target.rglob("job.yaml"), *target.rglob("metrics.jsonl")):
+    for file in (file for name in WITH_PATHS for file in target.rglob(name)):
         file.write_text(file.read_text().replace(f"{Path.cwd()}/", ""))
 
 

@@ -124,13 +124,11 @@ def test_learned_positions_that_were_sized_to_fit_stay_in_a_branch(job):
     job["batch"] = {"tokens": 1024}
     orchestrator.run(job, ["data.max_length=600"])
     branch = {"branch": {"run": folder_of(job), "step": 10}}
-    orchestrator.run(job, branch | {"name": f"{job['name']}-same", "data.max_length": 600})
-    shorter = branch | {"name": f"{job['name']}-shorter"}
-    with pytest.raises(InputError, match=r"max_position_embeddings: .* Set it to 600"):
-        orchestrator.run(job, shorter)
-    assert orchestrator.run(job, shorter | {"model.config.max_position_embeddings": 600})["steps"]
+    for length in (600, 32):
+        name = f"{job['name']}-{length}"
+        assert orchestrator.run(job, branch | {"name": name, "data.max_length": length})["steps"]
     longer = branch | {"name": f"{job['name']}-longer", "data.max_length": 700}
-    with pytest.raises(InputError, match="600"):
+    with pytest.raises(InputError, match="beyond the model's 600 positions"):
         orchestrator.run(job, longer)
-    with pytest.raises(InputError, match=r"positions|a branch keeps"):
+    with pytest.raises(InputError, match="max_position_embeddings: a branch keeps"):
         orchestrator.run(job, longer | {"model.config.max_position_embeddings": 700})

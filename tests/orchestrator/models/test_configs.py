@@ -6,8 +6,6 @@ import transformers
 
 import orchestrator
 from orchestrator.model_trial import try_model
-from orchestrator.run_folder import RunFolder
-from orchestrator.run_record import Record
 from pipelines.errors import InputError
 from tests.orchestrator.models.tiny import tiny_settings
 from tests.support import TINY, folder_of, records, task_of
@@ -165,30 +163,6 @@ def test_pretrained_learned_positions_do_not_grow(job, published):
     with pytest.raises(InputError, match=r"32 is beyond the model's 16 positions.* Lower it\.$"):
         tried(job)
     tried(job, "data.max_length=16")
-
-
-def test_a_branch_of_a_rotary_model_takes_longer_examples(causal):
-    causal["model"]["config"]["max_position_embeddings"] = 32
-    orchestrator.run(causal, ["train.steps=5"])
-    branch = causal | {"name": causal["name"] + "-longer"}
-    branch["branch"] = {"run": str(folder_of(causal)), "step": 5}
-    assert orchestrator.run(branch, ["data.max_length=64", "train.steps=7"])["status"] == "finished"
-
-
-def test_a_branch_of_a_run_to_come_must_keep_learned_positions_that_grew(job):
-    job["batch"] = {"tokens": 1024}
-    parent = task_of(job, "data.max_length=600").job
-    RunFolder(parent.folder).begin(Record("", 0, {}, {}, {}, parent.to_plain(), []))
-    branch = job | {
-        "name": job["name"] + "-branch",
-        "branch": {"run": str(parent.folder), "step": 1},
-    }
-    tried(branch, "data.max_length=600")
-    with pytest.raises(InputError, match=r"700 is beyond the positions that .* has learned"):
-        tried(branch, "data.max_length=700")
-    with pytest.raises(InputError, match=r"config\.max_position_embeddings: .* Set it to 600"):
-        tried(branch)
-    tried(branch, "model.config.max_position_embeddings=600")
 
 
 @pytest.mark.parametrize("architecture", ["funnel", "canine"])
