@@ -9,11 +9,15 @@ from pipelines.overlap import Overlap
 from pipelines.sources.delimited import joins_lines_by_guess
 from pipelines.sources.records import File, Records
 from pipelines.sources.source import Source
-from pipelines.sources.wrapping import is_hard_wrapped
+from pipelines.sources.wrapping import is_hard_wrapped, lacks_paragraphs
 
 STRAY_QUOTES = (
     "has quotes that join several lines into one record, and nothing shows that they are meant "
     "to. Say which: {path: ..., quotes: true}, or quotes: false for a record a line."
+)
+NO_PARAGRAPHS = (
+    "has no blank line, so under format: paragraphs all its lines are one record. If each is a "
+    "record, list it as a source of its own, with format: text."
 )
 _COMPARED_BYTES = 16 << 20
 
@@ -27,6 +31,8 @@ def reading_notes(data: Dataset, sources: Sequence[Source]) -> Iterator[str]:
                 "as a record. Write {path: ..., format: paragraphs}; or format: text, if that is "
                 "meant."
             )
+        if source.format == "paragraphs" and (file := lacks_paragraphs(files)):
+            yield f"{data.name}: {file.path} {NO_PARAGRAPHS}"
         for name in _unread_columns(source, files[0]):
             yield f"{data.name}: the source's {name} is not read from {files[0].path}. Remove it."
         if joins_lines_by_guess(files[0]):

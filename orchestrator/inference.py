@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from pydantic import TypeAdapter, ValidationError
 
+from orchestrator.input_digests import code_digests
 from orchestrator.inputs import evaluation_feed, make_task, validation_sets
 from orchestrator.job_file import describe, given_place, source_keys
 from orchestrator.questions import point_out_joined_lines, read_questions
@@ -103,7 +104,11 @@ def _open_run(
     exported = {"model": Model(pretrained=str(folder.model)), "tokenizer": None}
     job = folder.job(task_file).model_copy(update=exported)
     tokenizer = open_tokenizer(str(folder.model), "model")
-    return make_task(job, tokenizer), record.columns
+    task = make_task(job, tokenizer)
+    code = code_digests(task)
+    if any(record.inputs.get(key, digest) != digest for key, digest in code.items()):
+        terminal.say(f"The code of {job.task.type} has changed since {run} was trained.")
+    return task, record.columns
 
 
 def _source(name: str, keys: dict[str, Any], job: Job) -> Source:

@@ -67,7 +67,7 @@ def _as_recorded(job: Job, record: Record) -> Job:
     same = {key for key in given.keys() & stored.keys() if _names(job, record, given[key], key)}
     if "tokenizer" in same and not _is_users_file(given["tokenizer"]):
         job = job.model_copy(update={"tokenizer": stored["tokenizer"]})
-    if MODEL in same and record.copies.get(MODEL) and record.has_saved:
+    if MODEL in same and record.copies.get(MODEL) and record.saved_step:
         job = _with_model(job, pretrained=stored[MODEL])
     if MODEL in same and job.model.revision in (None, record.revision):
         job = _with_model(job, revision=_revision_in(record))

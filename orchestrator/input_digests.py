@@ -21,10 +21,14 @@ def input_digests(task: Task, corpora: dict[str, Corpus]) -> dict[str, str]:
     digests["tokenizer"] = digest(task.tokenizer.get_vocab())
     if job.model.pretrained:
         digests["model.pretrained"] = _recorded_digest(job) or _model_digest(job.model.pretrained)
-    if ":" in job.task.type:
-        digests["task.file"] = code_digest(task)
-        digests["task.imports"] = imports_digest(task) or ""
-    return digests
+    return digests | code_digests(task)
+
+
+def code_digests(task: Task) -> dict[str, str]:
+    """Return the digests of a user's own task and of the modules that it imports."""
+    if ":" not in task.job.task.type:
+        return {}
+    return {"task.file": code_digest(task), "task.imports": imports_digest(task) or ""}
 
 
 def _recorded_digest(job: Job) -> str | None:

@@ -15,9 +15,10 @@ from orchestrator.own_settings import as_begun
 from orchestrator.plan import Plan, with_defaults
 from orchestrator.recovery import train_to_the_end
 from orchestrator.results import say_malformed
-from orchestrator.resuming import resume_step
+from orchestrator.resuming import require_last_checkpoint, resume_step
 from orchestrator.run_changes import refuse_changes
 from orchestrator.run_folder import PENDING, RunFolder
+from orchestrator.run_notes import train_notes
 from orchestrator.run_page import introduce, show_data
 from orchestrator.run_start import begin, identity_of, note_identity, require_recorded_batches
 from orchestrator.signals import Stop, stop_request
@@ -42,7 +43,7 @@ def check_job(job: Job) -> dict[str, Any]:
     inputs = Inputs.sampled(as_begun(job))
     statistics = _checked(inputs, terminal)
     say_malformed(statistics, terminal)
-    for note in inputs.task.notes:
+    for note in (*inputs.task.notes, *train_notes(inputs.job)):
         terminal.say(note)
     return statistics
 
@@ -102,11 +103,19 @@ class Run:
         self._identity = identity_of(plan, digests)
         self._is_new = not earlier or earlier.id != self._identity.id
         self._goes_on = folder.has_results or not self._is_new
-        self.is_finished = self._has_finished()
-        self._resumes_from = 0 if self.is_finished else resume_step(folder, terminal)
+        has_ended = self._has_ended()
+        damaged_file = folder.damaged_model_file() if has_ended else None
+        self.is_finished = has_ended and not damaged_file
+        if not has_ended:
+            require_last_checkpoint(folder)
         if not self.is_finished:
+            self._resumes_from = resume_step(folder, terminal)
             require_recorded_batches(plan, self._resumes_from)
+            for note in train_notes(job):
+                terminal.say_once(note)
             cluster.require_workers()
+        if damaged_file:
+            terminal.say(f"{damaged_file} is damaged or missing, so the model is exported again.")
         if self._is_new and folder.has_results:
             terminal.say(f"{folder.path} is a copy of a run, so it gets an MLflow run of its own.")
             folder.write_summary(folder.summary() | {"mlflow_run_id": None, PENDING: True})
@@ -122,14 +131,10 @@ class Run:
         is_registered = name is None or name in stored.get("registered", {})
         return self.is_finished and is_registered and PENDING not in stored
 
-    def _has_finished(self) -> bool:
+    def _has_ended(self) -> bool:
         summary = self._folder.summary()
         is_at_its_end = summary.get("out_of_patience") or summary.get("steps") == self._plan.steps
-        if not (self._goes_on and summary.get("status") == "finished" and is_at_its_end):
-            return False
-        if file := self._folder.damaged_model_file():
-            self._terminal.say(f"{file} is damaged or missing, so the model is exported again.")
-        return not file
+        return bool(self._goes_on and summary.get("status") == "finished" and is_at_its_end)
 
     def finish(self, stop: Stop, study: Address | None = None) -> dict[str, Any]:
         """Does what is left, and returns the summary."""

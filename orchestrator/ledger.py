@@ -73,7 +73,7 @@ class Ledger:
                 self.journal.extend(row for row in rows if "train" in row)
             self._before_commit()
             self._checkpoints.adopt(parent.checkpoints, step)
-            self._folder.note_checkpoint()
+            self._folder.note_checkpoint(step)
 
     @contextmanager
     def following(self, step: int) -> Iterator[None]:
@@ -141,8 +141,7 @@ class Ledger:
         best = self._evaluated.pop(saved.step, saved.best)
         self._checkpoints.commit(saved.step, files, best)
         self.checkpoint = saved.step
-        if not self.commits:
-            self._folder.note_checkpoint()
+        self._folder.note_checkpoint(saved.step)
         self.commits += 1
         self.journal.forget_undone(saved.step)
         if not best["awaits_evaluation"]:  # which may yet show that the older ones are better

@@ -101,7 +101,7 @@ def _branching(folder: RunFolder, change: str) -> str:
     if not change.startswith(("train.lr", "train.warmup_steps", "train.schedule", "batch.")):
         return ""
     step = folder.summary().get("sound_step", folder.checkpoints.latest())
-    if not step:
+    if not 0 < step < folder.settings()["train.steps"]:
         return ""
     return f" To go on from step {step} with the change, add it to: {branch_command(folder, step)}"
 

@@ -66,13 +66,19 @@ class RunFolder:
         """Whether it has ever had a checkpoint, which may be missing now."""
         if not (record := self.record()):
             return False
-        if record.has_saved or self.checkpoints.latest():
+        if record.saved_step or self.checkpoints.latest():
             return True
         if record.format > 1:
             return False
         # Format 1 did not note it. Its summary shows whether it got past a step that it saves.
         due = min([record.job["train"]["checkpoint_every"], *self.checkpoints.begun()])
         return bool(self.finished_steps or self._steps() > due)
+
+    @property
+    def birth(self) -> str:
+        """What tells this run from another that is trained in its place. Empty if there is none."""
+        record = self.record()
+        return record.birth if record else ""
 
     @property
     def has_results(self) -> bool:
@@ -101,11 +107,10 @@ class RunFolder:
     def write_record(self, record: Record) -> None:
         write_json(self.path / "run.json", asdict(record))
 
-    def note_checkpoint(self) -> None:
+    def note_checkpoint(self, step: int) -> None:
         """From now on, the run never starts again from its first step."""
-        record = self.record()
-        if record and not record.has_saved:
-            self.write_record(replace(record, has_saved=True))
+        if record := self.record():
+            self.write_record(replace(record, saved_step=step))
 
     def note_export(self, steps: int) -> None:
         if record := self.record():

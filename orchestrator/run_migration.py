@@ -37,6 +37,7 @@ def from_format_1(stored: dict[str, Any], job: Tree) -> Record:
     return Record(
         **stored,
         job=migrated,
+        birth=stored["id"],
         defaults=[*added, *_MAY_HAVE_BEEN_DEFAULTS],
         place=f"{job['output']}/{job['name']}",
     )

@@ -39,6 +39,7 @@ def begin(inputs: Inputs, plan: Plan, digests: Mapping[str, str], identity: Iden
         columns=inputs.datasets["train"].columns,
         order=plan.order.bookmark(),
         job=job.to_plain(),
+        birth=identity.id,
         defaults=unset_keys(inputs.job.as_given, job),
         revision=inputs.job.as_given.model.revision,
         place=identity.place,
@@ -60,7 +61,7 @@ def note_identity(folder: RunFolder, identity: Identity) -> None:
     """For a finished run, which changes nothing else."""
     record = folder.record()
     assert record
-    record = replace(record, format=FORMAT, has_saved=folder.has_saved)
+    record = replace(record, format=FORMAT, saved_step=_saved_step(record, folder))
     folder.write_record(replace(record, **asdict(identity)))
 
 
@@ -91,10 +92,15 @@ def _going_on(record: Record, earlier: Record, folder: RunFolder) -> Record:
         defaults=earlier.defaults,
         revision=earlier.revision,
         copies=earlier.copies,
-        has_saved=folder.has_saved,
+        saved_step=_saved_step(earlier, folder),
+        birth=earlier.birth,
         model=earlier.model,
         exported_steps=earlier.exported_steps or folder.finished_steps,
     )
+
+
+def _saved_step(record: Record, folder: RunFolder) -> int:
+    return record.saved_step or folder.checkpoints.latest() or folder.finished_steps
 
 
 def _id_at(path: Place) -> str | None:

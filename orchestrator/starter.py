@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from orchestrator import SCHEMA
+from orchestrator.data_notes import NO_PARAGRAPHS
 from orchestrator.job_file import describe, source_keys
 from orchestrator.sizing import USUAL_INTERVAL, held_out_share
 from orchestrator.starter_sizes import SIZES, TRANSLATION_SIZES, CorpusSize, Size, choose_size
@@ -22,7 +23,7 @@ from pipelines.recipes import TaskOptions
 from pipelines.recipes.classification import ClassificationOptions
 from pipelines.recipes.translation import TranslationOptions
 from pipelines.sources.source import Source, names_of
-from pipelines.sources.wrapping import is_hard_wrapped
+from pipelines.sources.wrapping import is_hard_wrapped, lacks_paragraphs
 
 _TASK = {
     "masked_lm": """\
@@ -104,6 +105,8 @@ def write_starter(task: str, data: Sequence[str], to: Path | None, size: str | N
             f"{key}: {_yaml(value)}" for key, value in given.items() if key != "format"
         )
         written = f"{{{keys}, format: paragraphs}}  # as its lines are hard-wrapped"
+        if file_of_lines := lacks_paragraphs(dataset.files):
+            Terminal().say(f"{file_of_lines.path} {NO_PARAGRAPHS}")
     for note in dataset.passed_over():
         Terminal().say(note)
     labels = find_labels(dataset) if task in _PRETRAINED else ()

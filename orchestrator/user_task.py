@@ -124,13 +124,23 @@ def _run(path: Path, module_name: str) -> ModuleType:
         files = {str(path), *(str(one.path) for one in imports.modules.values())}
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename in files]
         place = f"{frames[-1].filename}, line {frames[-1].lineno}" if frames else path
-        raise InputError(f"{place}: {type(error).__name__}: {one_line(error)}.") from None
+        problem = f"{type(error).__name__}: {one_line(error)}."
+        raise InputError(f"{place}: {problem}{_name_clash(error, path)}") from None
 
     graph = _graph_of(path, package)  # The file may have added folders to sys.path.
     imports = graph.imports_of(_TASK)
     _install(graph, imports.modules, is_fresh=True)
     own_code.note_imports(name, imports)
     return module
+
+
+def _name_clash(error: Exception, path: Path) -> str:
+    """Return a sentence if the import failed because the user's package has a name of ours."""
+    name = (error.name or "").partition(".")[0] if isinstance(error, ImportError) else ""
+    is_beside = any((path.parent / one).exists() for one in (name, f"{name}.py"))
+    if name not in ("orchestrator", "pipelines") or not is_beside:
+        return ""
+    return f" A task gets Samestep's own {name}, and not the one beside it. Rename yours."
 
 
 def _package_of(path: Path, module_name: str) -> str:

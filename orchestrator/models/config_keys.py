@@ -65,13 +65,14 @@ def known_keys(config: Any) -> set[str]:
 def check_keys(base: Any, keys: Iterable[str], *, also_known: Iterable[str] = ()) -> None:
     """Refuse a key that is not the job's to set, or that transformers would keep and ignore."""
     known = {*known_keys(base), *also_known}
+    not_the_jobs = {*_FROM_SIDES, *_FROM_TASK, *filter(FROM_TOKENIZER.fullmatch, known)}
     for key in keys:
         if FROM_TOKENIZER.fullmatch(key) or key in _FROM_SIDES:
             problem = "this comes from the tokenizer. Remove the key."
         elif key in _FROM_TASK:
             problem = "this comes from the task's labels. Remove the key."
         elif key not in known:
-            problem = f"{base.model_type} has no such key. {suggest(key, known)}"
+            problem = f"{base.model_type} has no such key. {suggest(key, known - not_the_jobs)}"
         else:
             continue
         raise InputError(f"model.config.{key}: {problem}")
@@ -131,6 +132,11 @@ def require_effect(
             raise InputError(
                 f"model.config.{name}: {owner.model_type or path[-2]} has no such key. {hint}"
             )
+        if key == "partial_rotary_factor" and value != 1 and not _rotates_in_part(meta_model):
+            raise InputError(
+                f"model.config.{name}: {config.model_type} always rotates the whole of each head. "
+                "Remove the key."
+            )
         if key in ("rope_parameters", "rope_scaling"):
             _check_rotary_keys(name, value)
         try:
@@ -145,6 +151,13 @@ def require_effect(
                 f"model.config.{name}: it would have no effect on this {config.model_type}"
                 f"{_outcome(owner, key, value)}. Remove the key."
             )
+
+
+def _rotates_in_part(meta_model: Any) -> bool:
+    """The code that all architectures share reads the key too, but only to rescale a rotation."""
+    classes = {type(module) for module in meta_model.modules()}
+    own = (one for one in classes if one.__module__.startswith("transformers.models."))
+    return any("partial_rotary_factor" in _words_in(Path(inspect.getfile(one))) for one in own)
 
 
 def _least(base: Any, key: str) -> int:

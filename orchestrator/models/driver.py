@@ -91,10 +91,11 @@ class Driver(torch.nn.Module):
         except (InputError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # each architecture fails in its own way
+            hint = unset_sizes(self.stock.config) if "NoneType" in str(error) else ""
             raise InputError(
                 f"model: transformers' {type(self.stock).__name__} fails on token ids with this "
                 f"config: {type(error).__name__}: {one_line(error)}."
-                f"{unset_sizes(self.stock.config)} Change model.config, or choose another model."
+                f"{hint} Change model.config, or choose another model."
             ) from error
 
     def probe_examples(self, tokenizer: Tokenizer, max_length: int) -> Ragged:

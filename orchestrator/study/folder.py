@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 from orchestrator.folder_lock import Confirm, locked
@@ -64,16 +65,24 @@ class StudyFolder:
                 raise InputError(f"{self.path} {kind}, and is not a study. Choose another name.")
             return StudyRecord()
         try:
-            return StudyRecord(**read_versioned(path, FORMAT))
+            record = StudyRecord(**read_versioned(path, FORMAT))
         except (ValueError, TypeError):
             raise InputError(f"{path} is damaged. Restore it, or choose another name.") from None
+        return self._from_format_1(record) if record.format == 1 else record
+
+    def _from_format_1(self, record: StudyRecord) -> StudyRecord:
+        """Format 1 knew the runs that others started from by their names and steps alone."""
+        for origin in chain.from_iterable(record.origins.values()):
+            for parent in origin:
+                parent.append(RunFolder(self.path / parent[0]).birth)
+        return replace(record, format=FORMAT)
 
     def record_here(self, job: Job) -> StudyRecord:
         """Return the record for where the folder lies now. A copy of a study gets its own id."""
         record = self.record()
         stored = replace(record.identity, place=record.place or self._place_of_its_runs())
         identity = stored.at(self.path, job, _id_at)
-        moved = replace(record, **asdict(identity), format=FORMAT)
+        moved = replace(record, **asdict(identity))
         if identity.id != record.id:
             self.write_summary(self.summary() | {"mlflow_run_id": None, PENDING: True})
         if stored.place and identity.place != str(place(stored.place)):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.job_file import Tree, validated
+from orchestrator.run_folder import RunFolder
 from orchestrator.spec import Job
 from orchestrator.study.folder import StudyRecord
 from orchestrator.study.spec import Chosen, Point, Stage, Study
@@ -59,6 +60,7 @@ class Standings:
             [
                 parents[stage].name,
                 parents[stage].summary.get("steps", 0) * (key == "model.pretrained"),
+                RunFolder(parents[stage].job.folder).birth,
             ]
             for key, stage in needs.items()
         ]

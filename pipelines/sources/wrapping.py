@@ -22,9 +22,22 @@ def is_hard_wrapped(files: Sequence[File]) -> bool:
     """Return whether most of a few of these plain text files are paragraphs of wrapped lines."""
     if files[0].format != "text":
         return False
-    sample = files[:: -(-len(files) // _SAMPLE_FILES)]
+    sample = _sample(files)
     wrapped_bytes = sum(file.size for file in sample if _is_wrapped(_first_lines(file)))
     return wrapped_bytes > sum(file.size for file in sample) / 2
+
+
+def lacks_paragraphs(files: Sequence[File]) -> File | None:
+    """Return one of a few of these files that has many lines and no blank one."""
+    for file in _sample(files):
+        lines = _first_lines(file)
+        if len(lines) > _LONGEST_PARAGRAPH and all(lines):
+            return file
+    return None
+
+
+def _sample(files: Sequence[File]) -> Sequence[File]:
+    return files[:: -(-len(files) // _SAMPLE_FILES)]
 
 
 def _first_lines(file: File) -> list[str]:

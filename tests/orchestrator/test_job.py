@@ -9,6 +9,8 @@ import pytest
 import transformers
 
 import orchestrator
+from orchestrator.job import check_job
+from orchestrator.job_file import load_job
 from orchestrator.run_folder import RunFolder
 from pipelines.errors import InputError, JobError
 from tests.support import (
@@ -279,3 +281,24 @@ def test_a_column_that_is_not_read_is_refused_or_pointed_out(job, reviews, tmp_p
     source = {"path": table, "text": "text", "format": "csv", "label": "label"}
     assert orchestrator.run(job, {"data.train": source})["data"]["train"]["records"] == 450
     assert "the source's label is not read" in capsys.readouterr().err
+
+
+def test_a_file_of_lines_that_is_read_as_paragraphs_is_pointed_out(job, prose, tmp_path, capsys):
+    lines = write_lines(tmp_path / "lines.txt", [text[:40] for text in prose[:150]])
+    check_job(load_job(job, {"data.train": {"path": lines, "format": "paragraphs"}}))
+    assert "lines.txt has no blank line" in capsys.readouterr().err
+
+
+def test_a_partial_rotation_is_refused_where_the_model_would_ignore_it(causal):
+    causal["model"]["config"]["partial_rotary_factor"] = 0.5
+    with pytest.raises(InputError, match="partial_rotary_factor: llama always rotates"):
+        check_job(load_job(causal))
+    assert check_job(load_job(causal, ["model.architecture=phi"]))
+
+
+def test_a_task_that_imports_its_own_pipelines_is_told_of_the_clash(answers):
+    write_lines(answers.parent / "pipelines" / "clean.py", [""])
+    task = answers.with_suffix(".py")
+    task.write_text(f"from pipelines import clean\n{task.read_text()}")
+    with pytest.raises(InputError, match="Samestep's own pipelines, and not the one beside it"):
+        load_job(answers)

@@ -254,3 +254,47 @@ def test_an_edit_of_a_module_that_the_task_imports_is_refused(answers):
         orchestrator.run(answers, ["train.steps=2"])
     write_lines(module, ["SIZE = 1"])
     assert orchestrator.run(answers, ["train.steps=2"])["steps"] == 2
+
+
+def test_a_stage_runs_anew_when_its_parent_has_been_replaced(study):
+    study["stages"][1].pop("sweep")
+    assert list(orchestrator.run(study)["runs"]) == ["pretrain", "tune"]
+    shutil.rmtree(folder_of(study) / "pretrain" / "model")
+    assert list(orchestrator.run(study)["runs"]) == ["pretrain", "tune"]
+    shutil.rmtree(folder_of(study) / "pretrain")
+    summary = orchestrator.run(study, ["stages.pretrain.model.config.hidden_size=16"])
+    assert list(summary["runs"]) == ["pretrain", "tune~2"]
+    config = json.loads((folder_of(study) / "tune~2" / "model" / "config.json").read_text())
+    assert config["hidden_size"] == 16
+
+
+def test_a_checkpoint_whose_folder_is_gone_is_named_and_a_finished_run_not_retrained(job, capsys):
+    run_until(12, job)
+    shutil.rmtree(folder_of(job) / "checkpoints" / "step-00000010")
+    orchestrator.run(job)
+    assert "the checkpoint of step 10 is passed over" in capsys.readouterr().err
+    shutil.rmtree(folder_of(job) / "checkpoints" / "step-00000012")
+    with pytest.raises(InputError, match="cannot be extended") as refused:
+        orchestrator.run(job, ["train.steps=20"])
+    advice = str(refused.value).removesuffix(".").rpartition("name=NEW ")[2]
+    assert orchestrator.run(job, [f"name={job['name']}-new", advice])["status"] == "finished"
+
+
+def test_a_warm_up_that_outlasts_the_run_and_kept_steps_that_cannot_be_are_pointed_out(job, capsys):
+    run_until(12, job, ["train.steps=40000", "train.keep_steps=[2]"])
+    orchestrator.run(job, ["train.steps=20", "train.keep_steps=[3, 900]"])
+    said = capsys.readouterr().err
+    assert "the warm-up of 2,000 steps outlasts the run's 20" in said
+    for note in ("before 900", "has passed 3,", "no longer lists 2,"):
+        assert note in said
+
+
+def test_evaluating_with_edited_code_says_so(answers, output, capsys):
+    orchestrator.run(answers, ["train.steps=1"])
+    run = output / answers.parent.name
+    evaluate_run(run, None)
+    assert "has changed" not in capsys.readouterr().err
+    task = answers.with_suffix(".py")
+    task.write_text(f"{task.read_text()}\n# edited\n")
+    evaluate_run(run, None)
+    assert "The code of answers:Answers has changed" in capsys.readouterr().err
