@@ -103,16 +103,20 @@ class Ledger:
                 self._add(report)
 
     def sound_checkpoint(self) -> int:
-        """Return the newest checkpoint from before the loss rose or stopped being finite, or 0.
+        """Return the newest checkpoint from before the run diverged, or 0."""
+        if self.monitor.watch.is_high:
+            return self._before_the_rise()
+        # A value was not finite. A step's loss only shows that the weights before it were sound.
+        earlier = (step for step in self._checkpoints.steps() if step < self.monitor.step)
+        return max(earlier, default=0)
 
-        A step's loss is that of the weights before it. So the checkpoint of the last sound step is
-        only the second choice, and none at all if the very next loss was not finite.
-        """
-        watch = self.monitor.watch
+    def _before_the_rise(self) -> int:
+        """Return the newest checkpoint up to the last sound step, if possible one before it."""
+        last = self.monitor.watch.sound_through
         steps = self._checkpoints.steps()
-        if proven := [step for step in steps if step < watch.sound_through]:
+        if proven := [step for step in steps if step < last]:
             return proven[-1]
-        return watch.sound_through if watch.is_rising and watch.sound_through in steps else 0
+        return last if last in steps else 0
 
     def _add(self, row: Row) -> None:
         self.journal.append(row)
@@ -158,6 +162,6 @@ class Ledger:
     def _prune(self, best_step: int) -> None:
         options = self._job.train
         wanted = [*options.keep_steps, best_step]
-        if self.monitor.watch.is_rising:
-            wanted.append(self.sound_checkpoint())
+        if self.monitor.watch.is_rising and self.checkpoint != options.steps:
+            wanted.append(self._before_the_rise())
         self._checkpoints.prune(self.checkpoint, options.keep_checkpoints, wanted)

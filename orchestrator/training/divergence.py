@@ -11,6 +11,7 @@ from pipelines.errors import JobError
 _BLOCK_STEPS = 10
 _BLOCK_TARGETS = 256
 _TARGET_NOISE = 8.0  # the most by which one target's loss is thought to be under the mean
+_DRIFT = 0.001  # for each block, so that one easy stretch of data does not set the level for good
 _STEPS_TO_RECOVER = 500  # from a spike
 _STEPS_WORSE_THAN_UNTRAINED = 50
 
@@ -37,7 +38,8 @@ class LossTrend:
     first: float  # the first step's loss
     untrained: float  # that, and as much as its noise may hide
     lowest: float
-    sound_through: int  # the last step at which the loss was near the lowest
+    level: float  # the lowest of late
+    sound_through: int  # the last step at which the loss was near that level
     is_sound: bool = True  # of the last whole block, as is the next
     latest: float = 0.0
     high_steps: int = 0  # in a row
@@ -48,7 +50,7 @@ class LossTrend:
     @classmethod
     def starting_at(cls, step: int, loss: float, targets: int) -> Self:
         untrained = loss + max(1, _TARGET_NOISE / math.sqrt(targets))
-        return cls(loss, untrained, lowest=untrained, sound_through=step)
+        return cls(loss, untrained, lowest=untrained, level=untrained, sound_through=step)
 
     def add(self, step: int, loss: float, targets: int) -> None:
         self.steps += 1
@@ -63,15 +65,21 @@ class LossTrend:
         self.latest = self.total / self.targets
         self.lowest = min(self.lowest, self.latest)
         self.high_steps = self.high_steps + self.steps if self._is_high(self.latest) else 0
-        self.is_sound = self.latest <= self.lowest + _margin(self.lowest) / 4
+        self.level = min(self.level + _DRIFT, self.latest)
+        noise = _TARGET_NOISE / math.sqrt(self.targets)
+        self.is_sound = self.latest <= self.level + max(noise, _margin(self.level) / 10)
         self.steps = self.targets = 0
         self.total = 0.0
 
     @property
     def is_rising(self) -> bool:
-        if not self.is_sound:
-            return True
-        return bool(self.targets) and self._is_high(self.total / self.targets)
+        return not self.is_sound or self.is_high
+
+    @property
+    def is_high(self) -> bool:
+        """Whether the last whole block was high, or the open one is so far."""
+        is_open_high = bool(self.targets) and self._is_high(self.total / self.targets)
+        return bool(self.high_steps) or is_open_high
 
     def has_diverged(self, *, exports_now: bool) -> bool:
         """A spike gets time to pass, unless the model is about to be exported."""
@@ -111,6 +119,10 @@ class DivergenceWatch:
     @property
     def is_rising(self) -> bool:
         return any(trend.is_rising for trend in self._trends.values())
+
+    @property
+    def is_high(self) -> bool:
+        return any(trend.is_high for trend in self._trends.values())
 
     @property
     def sound_through(self) -> int:

@@ -1,6 +1,7 @@
 import math
 import random
 import shlex
+from statistics import mean
 
 import pytest
 
@@ -25,7 +26,8 @@ def test_a_diverged_run_fails_keeps_a_sound_checkpoint_and_says_how_to_go_on(job
     sound = run.summary()["sound_step"]
     losses = [row["loss"] for _, row in steps_of(run.path)]
     assert run.summary()["status"] == "failed" and not run.model.exists()
-    assert sound in run.checkpoints.steps() and losses[sound] < losses[0] + 1 < losses[-1]
+    assert sound in run.checkpoints.steps() and mean(losses[sound - 10 : sound]) < losses[0]
+    assert losses[-1] > losses[0] + 1
 
     with pytest.raises(Diverged) as again:
         orchestrator.run(job)
@@ -36,7 +38,7 @@ def test_a_diverged_run_fails_keeps_a_sound_checkpoint_and_says_how_to_go_on(job
 
     samestep(*command_in(diverged.value), f"train.steps={sound + 100}")
     branch = [row["loss"] for _, row in steps_of(output / f"{job['name']}-2")]
-    assert branch[:sound] == losses[:sound] and branch[-1] < losses[0]
+    assert branch[:sound] == losses[:sound] and mean(branch[-10:]) < losses[0]
 
 
 @pytest.mark.parametrize("every", [1, 5])

@@ -35,7 +35,7 @@ def test_a_moved_run_holds_all_that_predict_needs(prompt, reviews, output, tmp_p
     assert evaluate_run(run, None)["valid/loss"] == pytest.approx(summary["metrics"]["valid/loss"])
 
     (run / "model" / "soft_tokens.safetensors").unlink()
-    with pytest.raises(InputError, match="has lost soft_tokens"):
+    with pytest.raises(InputError, match=r"soft_tokens\.safetensors is damaged or missing"):
         evaluate_run(run, None)
 
 
