@@ -169,7 +169,7 @@ class _Rehearsal:
             task, tokenizer = inputs.task, {"tokenizer": digest(inputs.task.tokenizer.get_vocab())}
             job = with_defaults(inputs)
             defaults = unset_keys(job.as_given, job)
-            folder.begin(Record("", 0, tokenizer, {}, {}, job.to_plain(), defaults))
+            folder.begin(Record("", 0, tokenizer, {}, {}, job.to_plain(), defaults=defaults))
             for key, definition in inputs.trained_tokenizers.items():
                 write_text(folder.trained_tokenizer(key), definition)
             task.export_outline(Path(str(folder.model)))

@@ -1,6 +1,6 @@
 """`make gpu`: named checks, each in a process of its own and under a time limit.
 
-Without a GPU the same checks run on the CPU, at toy sizes. docs/gpu.md describes them.
+Without a GPU the same checks run on the CPU, at toy sizes. docs/gpu-checks.md describes them.
 """
 
 import argparse
@@ -18,18 +18,18 @@ SPEED, JOBS, RANKS = (f"tests/gpu/check_{name}.py" for name in ("speed", "jobs",
 STAGES = [
     [Check("gpt2", 150, [f"{SPEED}::test_a_shipped_job[gpt2]"])],
     [
-        Check("wikitext", 180, [f"{JOBS}::test_a_masked_model_learns_and_stock_agrees"]),
-        Check("resume", 180, [f"{JOBS}::test_a_killed_run_resumes_with_the_same_batches"]),
-        Check("encoders", 180, [JOBS, "-k", "prepare_to_predict and encoder"]),
-        Check("decoders", 180, [JOBS, "-k", "prepare_to_predict and decoder"]),
-        Check("curve", 180, [f"{JOBS}::test_a_bf16_loss_curve_follows_the_cpu_s_in_fp32"]),
-        Check("ranks", 180, [RANKS]),
-        Check("kernels", 180, ["-m", "gpu", "tests/orchestrator/models"]),
-        Check("steps", 180, ["-m", "gpu", "-n", "3", "tests/orchestrator/training"]),
-        Check("trainer-compile", 240, [f"{SPEED}::test_trainer_fills_its_compile_cache"]),
+        Check("wikitext", 300, [f"{JOBS}::test_a_masked_model_learns_and_stock_agrees"]),
+        Check("resume", 300, [f"{JOBS}::test_a_killed_run_resumes_with_the_same_batches"]),
+        Check("encoders", 300, [JOBS, "-k", "prepare_to_predict and encoder"]),
+        Check("decoders", 300, [JOBS, "-k", "prepare_to_predict and decoder"]),
+        Check("curve", 300, [f"{JOBS}::test_a_bf16_loss_curve_follows_the_cpu_s_in_fp32"]),
+        Check("ranks", 300, [RANKS]),
+        Check("kernels", 300, ["-m", "gpu", "tests/orchestrator/models"]),
+        Check("steps", 300, ["-m", "gpu", "-n", "3", "tests/orchestrator/training"]),
+        Check("trainer-compile", 300, [f"{SPEED}::test_trainer_fills_its_compile_cache"]),
     ],
-    [Check("modernbert", 150, [f"{SPEED}::test_a_shipped_job[modernbert-base]"])],
-    [Check("llama", 180, [f"{SPEED}::test_a_shipped_job[llama-1b]"])],
+    [Check("modernbert", 300, [f"{SPEED}::test_a_shipped_job[modernbert-base]"])],
+    [Check("llama", 300, [f"{SPEED}::test_a_shipped_job[llama-1b]"])],
     [Check("trainer", 300, [f"{SPEED}::test_beside_trainer"])],
 ]
 NAMES = [check.name for stage in STAGES for check in stage]

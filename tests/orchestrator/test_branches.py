@@ -132,3 +132,9 @@ def test_learned_positions_that_were_sized_to_fit_stay_in_a_branch(job):
         orchestrator.run(job, longer)
     with pytest.raises(InputError, match="max_position_embeddings: a branch keeps"):
         orchestrator.run(job, longer | {"model.config.max_position_embeddings": 700})
+
+
+def test_a_branch_in_a_study_takes_the_positions_of_a_trunk_that_is_yet_to_run(job):
+    trunk = {"name": "trunk", "data": {"max_length": 600}, "batch": {"tokens": 1024}}
+    short = {"name": "short", "branch": {"run": "trunk", "step": 10}, "data": {"max_length": 32}}
+    assert orchestrator.run(job | {"stages": [trunk, short]})["status"] == "finished"

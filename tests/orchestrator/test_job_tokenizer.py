@@ -49,7 +49,8 @@ def test_a_damaged_tokenizer_in_a_run_is_named_with_advice_that_works(job, sames
 
     exported = folder_of(job) / "model" / "tokenizer.json"
     exported.write_text("{")
-    assert f"{exported} is damaged" in (said := samestep("predict", folder_of(job), "-", code=2))
+    said = samestep("predict", folder_of(job), "-", code=2)
+    assert f"{exported} is damaged" in said
     samestep(*said.rpartition("samestep ")[2].split())
     assert "fills" in samestep("predict", folder_of(job), "-", stdin=b"a")
 
