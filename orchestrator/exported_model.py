@@ -29,9 +29,10 @@ def listing_in_format_1(is_own_task: bool) -> dict[str, str]:
 
 def damaged_file(model: Place, listing: Mapping[str, str]) -> Place | None:
     """Return one of the listed files that is missing or damaged, if there is one."""
-    return next(
-        (model / name for name in listing if not _is_whole(model / name, listing[name])), None
-    )
+    for name, digest in listing.items():
+        if not _is_whole(model / name, digest):
+            return model / name
+    return None
 
 
 def _is_whole(file: Place, digest: str) -> bool:
@@ -39,7 +40,7 @@ def _is_whole(file: Place, digest: str) -> bool:
         # transformers splits large weights over several files.
         return not digest and (file.parent / f"{file.name}.index.json").exists()
     if file.suffix == _WEIGHTS:
-        return is_complete(file) and (digest in ("", _digest(file)) or not _digest(file))
+        return is_complete(file) and _has_digest(file, digest)
     if file.suffix != ".json":
         return True
     try:
@@ -47,6 +48,11 @@ def _is_whole(file: Place, digest: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def _has_digest(file: Place, listed: str) -> bool:
+    """Format 1 listed no digests, and a file in a store has none to compare."""
+    return not listed or _digest(file) in ("", listed)
 
 
 def _digest(file: Place) -> str:

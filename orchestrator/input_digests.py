@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from orchestrator.run_folder import RunFolder
+from orchestrator.run_folder import own_or_parent
 from orchestrator.spec import Job, readable
 from orchestrator.tasks import Task
 from orchestrator.user_task import code_digest, imports_digest
@@ -33,9 +33,7 @@ def code_digests(task: Task) -> dict[str, str]:
 
 def _recorded_digest(job: Job) -> str | None:
     """Return the digest of the first weights, if a checkpoint has taken their place."""
-    keeper = RunFolder(job.folder)
-    if job.branch and not keeper.has_results:
-        keeper = RunFolder(job.branch.run)
+    keeper = own_or_parent(job)
     record = keeper.record()
     if not (record and keeper.has_saved):
         return None

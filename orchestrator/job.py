@@ -101,8 +101,8 @@ class Run:
 
         earlier = folder.record()
         self._identity = identity_of(plan, digests)
-        self._is_new = not earlier or earlier.id != self._identity.id
-        self._goes_on = folder.has_results or not self._is_new
+        is_new = not earlier or earlier.id != self._identity.id
+        self._goes_on = folder.has_results or not is_new
         has_ended = self._has_ended()
         damaged_file = folder.damaged_model_file() if has_ended else None
         self.is_finished = has_ended and not damaged_file
@@ -116,7 +116,7 @@ class Run:
             cluster.require_workers()
         if damaged_file:
             terminal.say(f"{damaged_file} is damaged or missing, so the model is exported again.")
-        if self._is_new and folder.has_results:
+        if is_new and folder.has_results:
             terminal.say(f"{folder.path} is a copy of a run, so it gets an MLflow run of its own.")
             folder.write_summary(folder.summary() | {"mlflow_run_id": None, PENDING: True})
         if not self.is_finished:

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 from orchestrator.input_copies import with_copies
 from orchestrator.job_file import ALTERNATIVES, Tree
 from orchestrator.run_changes import is_free
-from orchestrator.run_folder import RunFolder
+from orchestrator.run_folder import own_or_parent
 from orchestrator.run_record import Record
 from orchestrator.settings_tree import leaves, set_leaf
 from orchestrator.spec import Job
@@ -22,9 +22,7 @@ _FOLLOWING = ("batch.tokens", "train.keep_best", "train.lr")
 
 def as_begun(job: Job) -> Job:
     """Return the job as its run knows it. A new branch goes by the run that it starts from."""
-    keeper = RunFolder(job.folder)
-    if not keeper.has_results and job.branch:
-        keeper = RunFolder(job.branch.run)
+    keeper = own_or_parent(job)
     record = keeper.record()
     if not (record and keeper.has_results):
         return with_copies(job, job, None)

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Mapping
 
 from orchestrator.run_folder import RunFolder
+from orchestrator.run_place import output_and_name
 from orchestrator.run_record import Record
 from orchestrator.spec import Job, flatten
 from orchestrator.training.options import Schedule, Training
@@ -77,7 +78,7 @@ def branch_command(folder: RunFolder, step: int) -> str:
 
 
 def new_run_command(folder: RunFolder) -> str:
-    output, name = folder.output_and_name()
+    output, name = output_and_name(folder.path)
     stem = name.replace("/", "-")[:70]
     names = (f"{stem}-{number}" for number in range(2, 1_000_000))
     free = next(one for one in names if not (output / one).exists())

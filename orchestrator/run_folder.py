@@ -11,7 +11,7 @@ from orchestrator.exported_model import MODEL_MARKER
 from orchestrator.folder_lock import Confirm, locked
 from orchestrator.job_file import overridden, read_mapping, validated, with_task_file
 from orchestrator.run_migration import from_format_1
-from orchestrator.run_place import at_its_place, output_and_name
+from orchestrator.run_place import at_its_place
 from orchestrator.run_record import FORMAT, Record
 from orchestrator.spec import Job, flatten
 from orchestrator.training.checkpoints import Checkpoints
@@ -88,9 +88,6 @@ class RunFolder:
     def finished_steps(self) -> int:
         """The number of steps with which it finished, or 0."""
         return self._steps() if self.summary().get("status") == "finished" else 0
-
-    def output_and_name(self) -> tuple[Place, str]:
-        return output_and_name(self.path)
 
     def record(self) -> Record | None:
         path = self.path / "run.json"
@@ -188,3 +185,11 @@ class RunFolder:
         if not (path := self.path / "job.yaml").is_file():
             raise InputError(f"{path} is missing. Restore it, or choose another name.")
         return read_mapping(path)
+
+
+def own_or_parent(job: Job) -> RunFolder:
+    """Return the job's folder or, for a branch with no results yet, that of its parent."""
+    folder = RunFolder(job.folder)
+    if job.branch and not folder.has_results:
+        return RunFolder(job.branch.run)
+    return folder

@@ -24,9 +24,10 @@ def set_leaf(tree: Tree, key: str, value: Any) -> None:
     *sections, name = key.split(".")
     holder: Any = tree
     for section in sections:
-        holder = (
-            holder[int(section)] if isinstance(holder, list) else holder.setdefault(section, {})
-        )
+        if isinstance(holder, list):
+            holder = holder[int(section)]
+        else:
+            holder = holder.setdefault(section, {})
     holder[name] = value
 
 

@@ -42,10 +42,8 @@ def stop_request() -> Iterator[Stop]:
         for number in (signal.SIGINT, *ENDING):
             stack.enter_context(handled(number, note))
         for number in WARNING:
-            if signal.getsignal(number) in (
-                signal.SIG_DFL,
-                _exit,
-            ):  # A caller may have its own use.
+            # A caller may have its own use for the signal.
+            if signal.getsignal(number) in (signal.SIG_DFL, _exit):
                 stack.enter_context(handled(number, note))
         yield stop
 

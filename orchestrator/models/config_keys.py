@@ -33,7 +33,7 @@ _ACTIVATION = re.compile(r"hidden_act|(hidden|classifier)_activation|activation_
 _COUNT = re.compile(
     r".*_size|(num|n)_.*|.*dim|max_position_embeddings|.*_(layers|heads)|d_(model|ff|kv)|local_attention"
 )
-_MAY_BE_NONE = re.compile(r".*(expert|dense|shared|sparse|mtp|nextn|per_layer|window).*")
+_MAY_BE_ZERO = re.compile(r".*(expert|dense|shared|sparse|mtp|nextn|per_layer|window).*")
 _OPTIONAL_KEY = re.compile(
     r'(?:(?:get|has)attr\(\s*(?:self\.)?config,|kwargs\.(?:pop|get)\()\s*"(\w+)"'
 )
@@ -164,7 +164,7 @@ def _least(base: Any, key: str) -> int:
     default = base.to_dict().get(base.attribute_map.get(key, key))
     if isinstance(default, int) and default < 1:
         return default
-    return 0 if _MAY_BE_NONE.fullmatch(key) and "per_tok" not in key else 1
+    return 0 if _MAY_BE_ZERO.fullmatch(key) and "per_tok" not in key else 1
 
 
 def _leaves(config: Any, settings: Mapping[str, Any]) -> Iterator[tuple[list[str], Any, Any]]:

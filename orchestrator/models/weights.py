@@ -117,13 +117,12 @@ class Pretrained:
         return sorted({*report["missing_keys"], *resized, *self._foreign_head(stock)})
 
     def _files(self, folder: Path) -> list[Path]:
-        for name in (getattr(self.config, "transformers_weights", None), *_FILES):
-            if name and (folder / name).is_file():
+        configured = getattr(self.config, "transformers_weights", None)
+        for name in filter(None, (configured, *_FILES)):
+            if (folder / name).is_file():
                 return [folder / name]
-            if (
-                name
-                and (index := folder / f"{name.removesuffix('.index.json')}.index.json").is_file()
-            ):
+            index = folder / f"{name.removesuffix('.index.json')}.index.json"
+            if index.is_file():
                 shards = json.loads(index.read_text("utf-8"))["weight_map"].values()
                 return [folder / shard for shard in sorted(set(shards))]
         raise InputError(

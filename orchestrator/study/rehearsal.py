@@ -128,9 +128,8 @@ class _Rehearsal:
         job = validated(study.tree_of(point, member.name, chosen), "the job")
         inputs, folder = self._inputs.of(job), RunFolder(job.folder)
         refuse_changes(with_defaults(inputs))
-        if (stored := folder.summary()).get(
-            "status"
-        ) == "finished" and not folder.damaged_model_file():
+        stored = folder.summary()
+        if stored.get("status") == "finished" and not folder.damaged_model_file():
             member.status, member.summary = "finished", stored
 
         trunk = self.runs[parents[name].point] if (name := needs.get("branch.run")) else None

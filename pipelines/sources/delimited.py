@@ -235,15 +235,8 @@ def _given_header(file: File, rows: list[_Header]) -> _Header:
 
 def _first_lines(file: File, header: _Header) -> list[str]:
     """Return the lines that are not blank, from the header on."""
-    lines = []
-    size = 0
-    for line in TextFile.of(file).read(header.offset):
-        if line.strip():
-            lines.append(line)
-        size += len(line) + 1
-        if size > _QUOTING_SAMPLE:
-            break
-    return lines
+    lines = TextFile.of(file).first_lines(_QUOTING_SAMPLE, header.offset)
+    return [line for line in lines if line.strip()]
 
 
 def _has_quoting(file: File, header: _Header) -> bool:

@@ -85,6 +85,15 @@ class TextFile:
     def read(self, start: int = 0) -> Iterator[str]:
         return (line for _, line in self.lines(start))
 
+    def first_lines(self, characters: int, start: int = 0) -> Iterator[str]:
+        """Yield lines up to the one that passes that many characters."""
+        size = 0
+        for line in self.read(start):
+            yield line
+            size += len(line) + 1
+            if size > characters:
+                return
+
     def opening(self) -> str:
         """Its first characters, unchecked."""
         with self._decoding() as stream:

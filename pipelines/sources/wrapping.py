@@ -41,14 +41,7 @@ def _sample(files: Sequence[File]) -> Sequence[File]:
 
 
 def _first_lines(file: File) -> list[str]:
-    lines = []
-    size = 0
-    for line in TextFile.of(file).read():
-        lines.append(line.rstrip())
-        size += len(line) + 1
-        if size > _SAMPLE_CHARACTERS:
-            break
-    return lines
+    return [line.rstrip() for line in TextFile.of(file).first_lines(_SAMPLE_CHARACTERS)]
 
 
 def _is_wrapped(lines: list[str]) -> bool:
